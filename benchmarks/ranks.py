@@ -92,11 +92,22 @@ def simulate(port: int, size: int) -> None:
     stores = [Counting(dist.PrefixStore("many", connections[n % 16])) for n in range(size)]
     teams = [StoreTeam(store, rank, size, 600) for rank, store in enumerate(stores)]
     own_state = os.urandom(10_000)
+
+    def meet_to_save(team: StoreTeam) -> None:
+        meeting = team.meeting("save")
+        meeting.bring("arrival", None)
+        if team.rank:
+            meeting.hear()
+        else:
+            meeting.announce(own_state)  # in place of its digests
+        meeting.bring("personal", own_state)
+        meeting.conclude(lambda: len(meeting.gather("arrival") + meeting.gather("personal")))
+
     print(f"\n{size:,} simulated ranks")
     with ThreadPoolExecutor(size) as pool:
         actions = {
             "a step": lambda team: team.agree(0),
-            "a meeting, 10 kB a rank": lambda team: team.all_decide("save", lambda: own_state, len),
+            "a save, 10 kB a rank": meet_to_save,
         }
         for name, action in actions.items():
             seconds, operations = [], []

@@ -6,6 +6,7 @@ with mounts.fat32(tmp_path) as disk:
 
 import os
 import subprocess
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -115,6 +116,14 @@ def rclone(folder):
 def cloud_drive(folder):
     with rclone(folder) as drive:
         yield drive.point
+
+
+@contextmanager
+def mountpoint_s3(folder):
+    bucket, point = folder / "bucket", folder / "s3"
+    bucket.mkdir()
+    with Fuse(point, sys.executable, rigs.ROOT / "tests/storage/mountpoint_s3.py", bucket, point):
+        yield point
 
 
 AWKWARD = (ramfs, fat32, exfat, cloud_drive)

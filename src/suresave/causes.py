@@ -34,6 +34,8 @@ Cause = Literal[
     "not-a-checkpoint",
     "weights-only",
     "key-mismatch",
+    # None of these
+    "unclassified",
 ]
 
 # Each completes a sentence such as "Cannot save last.pt: ...".
@@ -64,4 +66,5 @@ SUMMARIES: dict[Cause, str] = {
     "not-a-checkpoint": "the file is not a checkpoint",
     "weights-only": "the file holds objects that weights_only=True refuses",
     "key-mismatch": "the checkpoint does not fit the model",
+    "unclassified": "an unexpected error occurred",
 }

@@ -1,7 +1,8 @@
 """The errors. Each also inherits the builtin that callers of torch catch today."""
 
+import functools
 import pickle
-from typing import Any
+from typing import Any, TypeVar
 
 from suresave.causes import Cause
 
@@ -22,11 +23,14 @@ class CheckpointError(RuntimeError):
         state = dict(vars(self))
         if isinstance(self, OSError):
             state.update(errno=self.errno, strerror=self.strerror, filename=self.filename)
-        return type(self), (self.cause, str(self)), state
+        # The other class of a mixed one may not be importable, as safetensors' is not.
+        return getattr(self, "_unmixed", type(self)), (self.cause, str(self)), state
 
 
 class StorageError(CheckpointError, OSError):
     """The operating system refused. `errno` is the one that it gave."""
+
+    _is_rescued = False  # a whole copy is in the rescue folder
 
 
 class PermissionDeniedError(StorageError, PermissionError):
@@ -59,3 +63,31 @@ class BadFileError(CheckpointError, pickle.UnpicklingError):
 
 class TruncatedFileError(BadFileError, EOFError):
     pass
+
+
+Error = TypeVar("Error", bound=CheckpointError)
+
+
+def also(error: Error, kind: type[BaseException]) -> Error:
+    """The same error, which `except kind` catches too: stock would have raised that class."""
+    if isinstance(error, kind):
+        return error
+    bases: tuple[type, type] = type(error), kind
+    try:
+        mixed: Error = _mixed(bases)(error.cause, str(error))
+    except Exception:  # a class that cannot be combined, or that wants arguments of its own
+        return error
+    mixed.__setstate__(error.__reduce__()[2])
+    mixed.__cause__ = error.__cause__
+    return mixed
+
+
+@functools.cache
+def _mixed(bases: tuple[type, type]) -> Any:
+    own = bases[0]
+
+    def __init__(self: CheckpointError, cause: Cause, message: str) -> None:
+        self.args, self.cause = (message,), cause
+
+    names = {"__init__": __init__, "__module__": __name__}
+    return type(own.__name__, bases, {**names, "_unmixed": getattr(own, "_unmixed", own)})

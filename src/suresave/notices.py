@@ -9,6 +9,10 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from suresave.errors import CheckpointError
 
 _PREFIX = "suresave: "
 
@@ -60,3 +64,25 @@ def warning(message: str) -> None:
 
 def error(message: str) -> None:
     _deliver(logging.ERROR, message)
+
+
+class Tally(Protocol):
+    """Counts the library's own saves, for the summary of a run."""
+
+    def library_saved(self, shown: str, nbytes: int, flaw: str) -> None: ...
+
+    def library_failed(self, error: "CheckpointError", shown: str, state: object) -> None: ...
+
+
+tally: Tally | None = None
+
+
+def saved(shown: str, nbytes: int, flaw: str) -> None:
+    if tally is not None:
+        tally.library_saved(shown, nbytes, flaw)
+
+
+def failed(error: "CheckpointError", shown: str = "", state: object = None) -> None:
+    """With a state, it is rescued if this error ends the program."""
+    if tally is not None:
+        tally.library_failed(error, shown, state)

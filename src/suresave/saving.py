@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from suresave import phrasing
+from suresave import notices, phrasing, signals
 from suresave.causes import SUMMARIES
-from suresave.errors import HostMemoryError
+from suresave.errors import CheckpointError, HostMemoryError
 from suresave.storage import background, memory, targets
 from suresave.storage.delivery import Outcome, Policy, deliver
 from suresave.storage.snapshot import Snapshot
@@ -55,12 +55,14 @@ class PendingSave:
         return self._job.result(timeout)
 
 
+@signals.transparent
 def plan(obj: object, *, unpicklable: Unpicklable = "raise") -> Plan:
     """What saving `obj` would write. Raises what a save would raise about it, and does no I/O."""
     with naming_memory_errors("the state"):
         return prepare(obj, unpicklable, "the state").plan
 
 
+@signals.transparent
 def save(
     obj: object,
     f: PathLike | IO[bytes],
@@ -85,14 +87,15 @@ def save(
     """
     began = time.perf_counter()
     target, policy = targets.resolve(f), make_policy(wait_for_space, rescue_dir)
-    with naming_memory_errors(target.shown):
+    with counting_failure(target, obj), naming_memory_errors(target.shown):
         prepared = _prepare_for(target, obj, unpicklable)
         outcome = write(prepared, target, policy)
-    report = _report(prepared.plan, target, outcome, began)
+    report = report_of(prepared.plan, target, outcome, began)
     _warn(target, report.warnings)
     return report
 
 
+@signals.transparent
 def save_async(
     obj: object,
     path: PathLike,
@@ -110,31 +113,27 @@ def save_async(
     if not targets.is_path(path):
         raise TypeError("save_async takes a path. An open file needs the blocking save.")
     target, policy = targets.resolve_path(path), make_policy(wait_for_space, rescue_dir)
+
+    def finish(snapshot: Snapshot) -> SaveReport:
+        with counting_failure(target):
+            return report_of(the_plan, target, deliver(snapshot, target, policy), began)
+
     with naming_memory_errors(target.shown):
-        prepared = _prepare_for(target, obj, unpicklable)
+        with counting_failure(target):
+            prepared = _prepare_for(target, obj, unpicklable)
         the_plan = prepared.plan
-        job = write_in_background(
-            prepared,
-            target,
-            lambda snapshot: _report(the_plan, target, deliver(snapshot, target, policy), began),
-        )
+        job = write_in_background(prepared, target, finish)
     _warn(target, the_plan.warnings)
     return PendingSave(job)
 
 
-def make_policy(
-    wait_for_space: float,
-    rescue_dir: PathLike | None,
-    *,
-    may_overwrite: bool = False,
-    flush: bool = True,
-) -> Policy:
+def make_policy(wait_for_space: float, rescue_dir: PathLike | None) -> Policy:
     if math.isnan(wait_for_space) or wait_for_space < 0:
         raise ValueError(f"wait_for_space is a number of seconds from 0 up, not {wait_for_space}.")
     if wait_for_space and (timeout := private.process_group_timeout_seconds()) is not None:
         wait_for_space = min(wait_for_space, timeout * _SHARE_OF_GROUP_TIMEOUT)
     folder = None if rescue_dir is None else targets.local_path(rescue_dir, "save to")
-    return Policy(wait_for_space, folder and os.path.abspath(folder), may_overwrite, flush)
+    return Policy(wait_for_space, folder and os.path.abspath(folder))
 
 
 def write(prepared: Prepared, target: Target, policy: Policy) -> Outcome:
@@ -215,8 +214,20 @@ def _prepare_for(target: Target, obj: object, unpicklable: Unpicklable) -> Prepa
     return prepared
 
 
-def _report(the_plan: Plan, target: Target, outcome: Outcome, began: float) -> SaveReport:
+@contextmanager
+def counting_failure(target: Target, state: object = None) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        notices.failed(error, target.shown, None if target.path is None else state)
+        raise
+
+
+def report_of(the_plan: Plan, target: Target, outcome: Outcome, began: float) -> SaveReport:
+    """Also counts the save, if it went to a disk."""
     nameless = isinstance(target, StreamTarget) or target.path is None
+    if not isinstance(target, (StreamTarget, DeviceTarget)):
+        notices.saved(target.shown, the_plan.nbytes, outcome.flaw)
     return SaveReport(
         None if nameless else Path(target.shown),
         the_plan.nbytes,

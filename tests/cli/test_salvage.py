@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from suresave.formats import limits
+from tests import rigs
 from tests.repair.samples import (
     assert_salvaged,
     needs_records_in_order,
@@ -158,3 +159,12 @@ def test_memory_does_not_grow_with_the_tensors(tmp_path, command):
     program = [sys.executable, "-c", PEAK_MEMORY, *command, "large.pt"]
     peak_kb = int(subprocess.check_output(program, cwd=tmp_path).split()[-1])
     assert peak_kb < 100_000
+
+
+def test_it_does_not_call_the_first_of_two_saves_all_of_the_file(tmp_path):
+    with open(tmp_path / "a.pt", "ab") as file:
+        torch.save({"w": torch.ones(1000)}, file)
+        torch.save({"w": torch.ones(1500)}, file)
+    said = rigs.finish(rigs.start_suresave("salvage", "a.pt", "-o", "b.pt", cwd=tmp_path)).stdout
+    assert "after it are only in the original" in said and "Nothing is lost" not in said
+    assert len(torch.load(tmp_path / "b.pt")["w"]) == 1000

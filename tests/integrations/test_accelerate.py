@@ -117,3 +117,14 @@ def test_two_ranks_may_save_together_alone_or_apart(tmp_path):
     assert names_in(tmp_path / "a_folder_for_each_rank" / "1") == ["random_states_1.pkl"]
     assert names_in(tmp_path / "on_rank_0_alone") == ["1", "2"]
     assert "model.safetensors" in names_in(tmp_path / "on_rank_0_alone" / "2")
+
+
+def test_the_advised_keep_leaves_whole_folders(tmp_path):
+    options = {"cwd": tmp_path, "protected": True}
+    said = scenes.play("current", "accelerate", "named_by_the_script:a", **options)
+    assert "pass --keep 'a/step_*=3'" in said["named_by_the_script"].notices
+    scenes.play(
+        "current", "accelerate", "named_by_the_script:b", options=["--keep=b/step_*=3"], **options
+    )
+    assert names_in(tmp_path / "b") == ["step_1", "step_2", "step_3"]
+    assert names_in(tmp_path / "b/step_1") == names_in(tmp_path / "a/step_1")

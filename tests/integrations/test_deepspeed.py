@@ -50,8 +50,8 @@ def test_a_killed_run_resumes_bit_for_bit_without_suresave(release, tmp_path):
         assert stock[f"killed{stage}"] == stock[f"stock{stage}"] == protected[f"protected{stage}"]
         assert names_in(tmp_path / f"protected{stage}") == names_in(tmp_path / f"stock{stage}")
     rehearsed, first_save, *_ = sharded.notices(output)
-    assert first_save.startswith("protected protected2/global_step2/")
-    assert "has room for" in rehearsed
+    assert first_save.startswith("protected protected2/global_step2 (")
+    assert "disk" not in rehearsed  # only the script knows where it saves
     assert sharded.rehearsed_bytes(rehearsed) == sharded.about(tmp_path / "stock2/global_step2")
 
 
@@ -148,7 +148,9 @@ def test_a_shard_that_fails_is_raised_on_all_ranks_and_leaves_latest(release, tm
         assert re.match(rf"Cannot save {folder}/\w+/zero_pp_rank_1_.*too large", on_rank_1)
         assert on_rank_0 == f"On rank 1: {on_rank_1}"
         assert results[f"{folder} loaded"] == results[f"{folder} saved"]
-        assert not list((tmp_path / folder).rglob(".suresave*"))
+        assert not list((tmp_path / folder).rglob(".suresave-next*"))
+    # Of a tag that is saved over, the shard that rank 0 did write is kept.
+    assert list((tmp_path / "zero3-last/last/failed-save").glob("zero_pp_rank_0_*"))
 
 
 def test_a_full_disk_pauses_the_ranks_that_torchrun_started(tmp_path, small_disk):

@@ -50,7 +50,7 @@ def test_a_rehearsed_run_ends_with_the_same_weights_and_files(runs):
     assert names_in(runs.home / "whole") == names_in(runs.stock_home / "whole")
     ours.assert_rehearsed(ours["size"])
     assert "At most 4 will exist" in ours.notices
-    assert "protected whole/checkpoint-2/model.safetensors" in ours.notices
+    assert "protected whole/checkpoint-2 (" in ours.notices
 
 
 def test_train_kill_and_resume_without_suresave(runs):
@@ -67,11 +67,12 @@ def test_resume_passes_over_a_folder_that_a_stock_run_left_half_written(runs):
     assert names_in(runs.home / "resumed") == ["checkpoint-8"]
 
 
-def test_a_full_disk_leaves_only_the_last_complete_checkpoint(runs):
+def test_a_full_disk_leaves_the_last_complete_checkpoint_and_the_new_weights(runs):
     error = runs.protected["full_disk"].error
     assert f"Cannot save {runs.full}/run/checkpoint-6/optimizer.pt: the disk is full" in error
     assert ".suresave-" not in error
-    assert names_in(runs.full / "run") == ["checkpoint-4"]
+    assert names_in(runs.full / "run") == ["checkpoint-4", "failed-save"]
+    assert "model.safetensors" in names_in(runs.full / "run/failed-save")
 
 
 def test_a_disk_that_fills_before_the_trainers_own_json_pauses_the_run(runs):
@@ -112,7 +113,7 @@ def test_a_save_that_the_trainer_will_refuse_is_known_at_step_1(runs, name, word
     rehearsed, _, _ = runs.protected[name].output.partition("Traceback")
     assert "shows that the save will not work" in rehearsed
     assert words in rehearsed
-    assert names_in(runs.home / name) == []
+    assert names_in(runs.home / name) in ([], ["failed-save"])
 
 
 def test_an_adapter_is_rehearsed_at_its_own_size(runs):
@@ -128,9 +129,24 @@ def test_a_kill_or_a_full_disk_at_any_moment_leaves_the_newest_folder_whole(tmp_
     played["at_any_moment"].assert_old_or_new_at_any_moment("checkpoint-2", "checkpoint-4", files)
 
 
+def test_keep_takes_whole_folders_and_spares_the_best(tmp_path):
+    globs = [f"--keep=checkpoint-*/{name}=1" for name in ("model.safetensors", "optimizer.pt")]
+    names = "best_without_a_limit", "metric_that_is_not_json"
+    played = scenes.play("current", "hf", *names, cwd=tmp_path, protected=True, options=globs)
+    assert played["best_without_a_limit"].error is None
+    assert names_in(tmp_path / "best_without_a_limit") == ["checkpoint-4", "checkpoint-8"]
+    assert "4 saves protected" in played[names[1]].notices
+
+    rehearsed, _, failed = played[names[1]].output.partition("failed-save")
+    assert "trainer_state.json cannot hold log_history.score (numpy.float32)" in rehearsed
+    assert "not JSON serializable" in failed
+    kept = set(names_in(tmp_path / names[1] / "failed-save"))
+    assert kept > {"model.safetensors", "optimizer.pt"}
+
+
 def test_two_ranks_commit_only_when_both_are_done(tmp_path):
     options = {"cwd": tmp_path, "protected": True, "ranks": 2}
-    names = "whole", "failing_on_rank_1", "interrupted_on_rank_1"
+    names = "whole", "late_rank_1", "failing_on_rank_1", "interrupted_on_rank_1"
     with scenes.playing("current", "hf", *names, **options) as job:
         job.wait_for("HOLDING")
         folder = tmp_path / "interrupted_on_rank_1"
@@ -138,8 +154,12 @@ def test_two_ranks_commit_only_when_both_are_done(tmp_path):
         job.kill()
         first = scenes.read(job.output)
     assert {"rng_state_0.pth", "rng_state_1.pth"} < set(first["whole"]["files"])
+    assert "MEANWHILE ['checkpoint-2']" in first["late_rank_1"].output
+    assert names_in(tmp_path / "late_rank_1") == ["checkpoint-4", "checkpoint-5"]
+    assert "rng_state_1.pth" in names_in(tmp_path / "late_rank_1/checkpoint-4")
+    assert "checkpoint-5 lacks the files of rank 1" in first["late_rank_1"].notices
     assert "failed on rank 1: OSError('rank 1 cannot write')" in first["failing_on_rank_1"].error
-    assert names_in(tmp_path / "failing_on_rank_1") == ["checkpoint-4"]
+    assert names_in(tmp_path / "failing_on_rank_1") == ["checkpoint-4", "failed-save"]
     assert [path.name for path in folder.glob("checkpoint-*")] == ["checkpoint-4"]
 
     resumed = scenes.play("current", "hf", f"resumed:{folder}", **options)["resumed"]

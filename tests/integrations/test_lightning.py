@@ -157,3 +157,16 @@ def test_two_ranks_with_a_sharded_optimizer_rehearse_and_link(tmp_path):
     assert played["two_ranks"].error is None
     assert played["two_ranks"].output.count("Rehearsed the save") == 1
     assert os.readlink(tmp_path / "two_ranks" / "last.ckpt") == "epoch=1.ckpt"
+
+
+def test_keep_spares_the_best_and_sigterm_ends_a_pause(tmp_path, small_disk):
+    names = "monitored", f"full_disk:{small_disk(9)}/run"
+    options = {"options": ["--keep=monitored/*.ckpt=1"], "env": {"LIGHTNING": "lightning.pytorch"}}
+    with scenes.playing(
+        "current", "lightning", *names, cwd=tmp_path, protected=True, **options
+    ) as job:
+        job.wait_for("goes on by itself")
+        job.process.terminate()
+        job.wait()
+        assert "told to stop (SIGTERM), so it does not wait for room" in job.output
+    assert names_in(tmp_path / "monitored") == ["epoch=1.ckpt", "epoch=3.ckpt"]

@@ -31,7 +31,9 @@ def run(folder, source, *options, **more):
 
 
 def start(folder, source, *options, cwd):
-    return rigs.start_suresave("run", *options, rigs.write_script(folder, script(source)), cwd=cwd)
+    home = {"HOME": str(folder), "USERPROFILE": str(folder)}  # where a rescue may go
+    path = rigs.write_script(folder, script(source))
+    return rigs.start_suresave("run", *options, path, cwd=cwd, env={**os.environ, **home})
 
 
 def is_ours(path):
@@ -108,16 +110,17 @@ def test_other_targets_and_unusual_arguments_behave_as_before(tmp_path):
     result = run(tmp_path, source)
     assert result.stdout == stock.stdout
     assert not zipfile.is_zipfile(tmp_path / "legacy.pt")
-    warning, summary = notices_in(result.stderr)
+    *_, warning, summary = notices_in(result.stderr)
+    assert "protocol.pt is written by its own library" in result.stderr
     assert warning.startswith("A save of 2.0 MB passed through unprotected")
-    assert summary == "0 saves protected."
-    assert result.stderr.count("large save passed through as before") == 3
+    assert summary == "2 saves protected (4.0 MB)."
+    assert result.stderr.count("large save passed through as before") == 1
 
 
 def test_thousands_of_small_files_pass_in_silence(tmp_path):
     result = run(tmp_path, "for n in range(2000): torch.save(torch.ones(9)[:1], f'{n}.pt')")
     assert result.stderr == (
-        "suresave: 2000 saves protected; 1,900 small files in a burst not flushed one by one.\n"
+        "suresave: 100 saves protected; 1,900 small files in a burst not flushed one by one.\n"
     )
     assert is_ours(tmp_path / "1999.pt")
     assert len(os.listdir(tmp_path)) == 2001
@@ -191,9 +194,10 @@ def test_an_open_file_gets_the_real_error_and_a_retry_on_it_works(small_disk, tm
     assert result.stdout == "disk-full\n"
     for name in ("a.pt", "b.pt"):
         assert (value_in(disk / name), is_ours(disk / name)) == (5, True)
-    assert notices_in(result.stderr)[-1] == (
-        "2 saves protected (16.0 MB); 2 of them not atomic; 1 failed (disk-full)."
-    )
+    _, warning, summary = notices_in(result.stderr)
+    assert "a.pt (8.0 MB) is not protected: it was not atomic" in warning
+    assert summary == "0 saves protected; 1 failed (disk-full)."
+    assert "2 saves not protected (16.0 MB): it was not atomic" in result.stderr
 
 
 def test_safetensors_gets_the_same_bytes_and_the_same_protection(small_disk, tmp_path):
@@ -246,7 +250,8 @@ class TestWhereOnlyAnOverwriteWorks:
             "--wait-for-space=0",
             expect=1,
         )
-        assert result.stderr.count("was not atomic") == 1
+        assert result.stderr.count("will be overwritten in place") == 1
+        assert "2 saves not protected (41.0 MB): it was not atomic" in result.stderr
         assert value_in(path) == 3  # what cannot fit at all does not cost the previous file
 
     @pytest.mark.skipif(torch.__version__ < "2.1", reason="mmap needs torch 2.1")
@@ -377,7 +382,7 @@ class TestKeep:
                     os.symlink("checkpoint-1.pth.tar", "out/best.pth.tar")
             """
         early = run(tmp_path, source).stderr.partition("saved 2")[0]
-        assert "pass --keep 'out/checkpoint-*.pth.tar=3'" in early
+        assert "out grows by 2.0 MB" in early and "--keep" not in early
 
         (tmp_path / "again").mkdir()
         run(tmp_path / "again", source, "--keep", "out/checkpoint-*.pth.tar=2")
@@ -405,8 +410,10 @@ def test_install_does_the_same_in_a_running_process(tmp_path):
         import subprocess, suresave
         from torch import save
         suresave.install()
+        model = torch.nn.Linear(700, 700)
         for n in range(3):
-            save(weights(2), f"a{n}.pt")
+            model.weight.data += torch.randn(700, 700) / 1000
+            save(model.state_dict(), f"a{n}.pt")
         suresave.install(keep={"b*.pt": 1})
         for n in range(3):
             torch.save(weights(2), f"b{n}.pt")

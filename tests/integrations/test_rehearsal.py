@@ -12,8 +12,8 @@ from suresave.integrations.settings import Settings
 
 @pytest.fixture
 def said(caplog, tmp_path_factory):
-    def rehearse(collect, schedule):
-        run = Run(Settings(ledger=str(tmp_path_factory.mktemp("ledger"))))
+    def rehearse(collect, schedule, **options):
+        run = Run(Settings(**options, ledger=str(tmp_path_factory.mktemp("ledger"))))
         with caplog.at_level("INFO", "suresave"):
             rehearsal.rehearse(run, collect, lambda: schedule)
         return " ".join(caplog.text.split())
@@ -35,6 +35,24 @@ def test_it_writes_nothing_and_draws_no_random_number(said, tmp_path):
 def test_it_says_when_the_saves_to_come_will_not_fit(said, small_disk):
     text = said(two_megabytes, Schedule(str(small_disk(9)), saves=20))
     assert "20 will exist at a time (40.1 MB), which does not fit" in text
+
+
+def test_it_asks_for_the_room_of_the_whole_checkpoint(said, small_disk):
+    files = Files([torch.rand(750_000), torch.rand(750_000), torch.rand(750_000)])
+    text = said(lambda: files, Schedule(str(small_disk(2))))
+    assert "It needs 9.0 MB" in text and "Free 7.0 MB" in text
+
+
+def test_it_counts_on_keep_where_a_glob_reaches_the_folder(said, small_disk):
+    schedule = Schedule(str(small_disk(9)), saves=20)
+    assert "does not fit" in said(two_megabytes, schedule, keep={"elsewhere/*.pt": 2})
+    text = said(two_megabytes, schedule, keep={"*.pt": 2})
+    assert "At most 3 will exist at a time (6.0 MB), which fits" in text
+
+
+def test_it_makes_no_forecast_for_a_disk_that_it_does_not_know(said):
+    text = said(two_megabytes, Schedule())
+    assert "A checkpoint takes 2.0 MB." in text and "disk" not in text
 
 
 def test_it_names_a_freed_parameter(said):

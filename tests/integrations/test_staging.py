@@ -1,14 +1,17 @@
 """A folder that several ranks write, without any framework."""
 
 import ctypes
+import multiprocessing
 import os
 import subprocess
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
-from suresave import CheckpointError
+from suresave import CheckpointError, notices
+from suresave.distributed import party
 from suresave.integrations import staging
 from suresave.integrations.run import Run
 from suresave.integrations.settings import Settings
@@ -22,14 +25,13 @@ CLONE_NEWNS = 0x20000
 def save(tmp_path_factory):
     ledger = str(tmp_path_factory.mktemp("ledger"))
 
-    def save(target, before_writing=lambda: None):
+    def save(target, before_writing=lambda: None, **options):
         run = Run(Settings(ledger=ledger, wait_for_space=0))
-        with staging.staged(
-            run, str(target), [str(target.parent)], dist.get_world_size()
-        ) as folder:
+        homes = [str(target.parent)]
+        with staging.staged(run, str(target), homes, dist.get_world_size(), **options) as folder:
             before_writing()
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            Path(folder, f"rank{dist.get_rank()}").write_text("shard")
+            Path(folder.path).mkdir(parents=True, exist_ok=True)
+            Path(folder.path, f"rank{dist.get_rank()}").write_text("shard")
         return sorted(os.listdir(target))
 
     return save
@@ -53,6 +55,7 @@ def test_one_ranks_failure_is_every_ranks_and_the_next_save_works(tmp_path, save
     def work(rank):
         def fail():
             if rank == failing:
+                rigs.wait_until(lambda: list(tmp_path.glob(".*/a/rank*")))
                 raise CheckpointError("storage-lost", "The mount is gone.")
 
         with pytest.raises(CheckpointError, match="The mount is gone") as raised:
@@ -61,7 +64,17 @@ def test_one_ranks_failure_is_every_ranks_and_the_next_save_works(tmp_path, save
         return raised.value.cause, save(tmp_path / "b")
 
     assert run_ranks(2, work) == [("storage-lost", ["rank0", "rank1"])] * 2
-    assert os.listdir(tmp_path) == ["b"]
+    assert sorted(os.listdir(tmp_path)) == ["b", "failed-save"]
+    assert (tmp_path / "failed-save" / f"rank{1 - failing}").read_text() == "shard"
+
+
+def test_a_peers_ordinary_exception_is_no_hang(tmp_path, save):
+    def work(rank):
+        with pytest.raises(Exception, match="division by zero") as raised:
+            save(tmp_path / "a", lambda: 1 / (1 - rank))
+        return getattr(raised.value, "cause", type(raised.value))
+
+    assert run_ranks(2, work) == ["unclassified", ZeroDivisionError]
 
 
 def test_a_disk_without_inodes_fails_all_ranks_before_any_writes(small_disk, save):
@@ -89,16 +102,74 @@ def test_a_rank_on_a_disk_of_its_own_commits_there(tmp_path, save):
     assert run_ranks(2, work) == [(["rank0"], ["a"]), (["rank1"], ["a"])]
 
 
-@pytest.mark.slow
-def test_a_rank_that_is_two_saves_behind_adds_its_files_and_is_waited_for_again(tmp_path, save):
+def enrol():
+    """As an Accelerator does when it is made."""
+    party.current_party()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("all_write", [True, False])
+def test_nothing_is_committed_while_a_rank_is_late(tmp_path, save, monkeypatch, all_write):
+    for name in ("_STRANGER_PATIENCE_SECONDS", "_NEWCOMER_PATIENCE_SECONDS", "_REMINDER_SECONDS"):
+        monkeypatch.setattr(party, name, 0.2 if "REMINDER" in name else 0)
+    is_waiting = multiprocessing.Event()
+
     def work(rank):
+        enrol()
+        notices.deliver_through(lambda _, words: "Still waiting" in words and is_waiting.set())
+        if not all_write:  # a rank that has written once is expected to again
+            save(tmp_path / "first", dist.barrier)
         if rank:
-            dist.barrier()
-        early = [save(tmp_path / name) for name in "ab"]
-        if not rank:
-            dist.barrier()
+            assert is_waiting.wait(100)
+            assert not (tmp_path / "a").exists()
+        return save(tmp_path / "a", all_write=all_write)
+
+    assert run_ranks(2, work) == [["rank0", "rank1"]] * 2
+
+
+def test_a_rank_that_never_comes_fails_the_save(tmp_path, save, monkeypatch):
+    monkeypatch.setattr(party, "_SHARE_OF_GROUP_TIMEOUT", 0.001)
+
+    def work(rank):
+        enrol()
+        if rank == 0:
+            with pytest.raises(CheckpointError, match="rank 1 did not make the call"):
+                save(tmp_path / "a", all_write=True)
+
+    run_ranks(2, work)
+    assert os.listdir(tmp_path) == ["failed-save"]
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_rank_that_has_ended_is_not_waited_for(tmp_path, save, has_failed):
+    def work(rank):
+        enrol()
+        if rank == 0:
+            with (
+                pytest.raises(CheckpointError, match="ended with an error")
+                if has_failed
+                else nullcontext()
+            ):
+                save(tmp_path / "a", all_write=True)
+        else:
+            with suppress(ZeroDivisionError):
+                try:
+                    1 / (not has_failed)
+                finally:
+                    dist.destroy_process_group()
+
+    run_ranks(2, work)
+    assert os.listdir(tmp_path) == ["failed-save" if has_failed else "a"]
+
+
+def test_rank_0_saves_alone_once_the_others_have_gone_on_and_then_waits_again(tmp_path, save):
+    def work(rank):
+        enrol()
+        alone = [save(tmp_path / name, all_write=True) for name in "ab" if rank == 0]
         dist.barrier()
-        return [*early, save(tmp_path / "c")]
+        if rank:
+            rigs.wait_until(lambda: list(tmp_path.glob(".*/c/rank0")))
+        return [*alone, save(tmp_path / "c")]
 
     both = ["rank0", "rank1"]
-    assert run_ranks(2, work) == [[["rank0"], ["rank0"], both], [both] * 3]
+    assert run_ranks(2, work) == [[["rank0"], ["rank0"], both], [both]]

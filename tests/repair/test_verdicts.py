@@ -7,6 +7,7 @@ import pickle
 import sys
 import tarfile
 import zipfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -253,3 +254,40 @@ def test_a_bad_sector_costs_only_the_tensor_on_it(tmp_path, monkeypatch):
     assert (verdict.cause, verdict.problems[0][:2]) == ("storage-lost", "b ")
     salvage(path, str(tmp_path / "out.pt"))
     assert_salvaged(state, torch.load(tmp_path / "out.pt"), "b")
+
+
+def _saved(count):
+    torch.save({"w": torch.ones(count)}, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _repacked(change):
+    with (
+        zipfile.ZipFile(io.BytesIO(_saved(9))) as old,
+        zipfile.ZipFile(out := io.BytesIO(), "w") as new,
+    ):
+        for name, data in ({name: old.read(name) for name in old.namelist()} | change).items():
+            new.writestr(name, data)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "is_ok"),
+    [
+        ("longer.pt", lambda: _saved(1000) + _saved(1500), False),
+        ("shorter.pt", lambda: _saved(1000) + _saved(10), False),
+        ("stray end.pt", lambda: _saved(9) + b"PK\5\6" + bytes(30), False),
+        ("alignment.pt", lambda: _repacked({"archive/.storage_alignment": b"x"}), False),
+        ("constants.pt", lambda: _repacked({"archive/constants.pkl": b"\x80\x02)."}), False),
+        ("misnamed.safetensors", lambda: _saved(9), False),
+        ("padded.pt", lambda: _saved(9) + bytes(100), True),
+        ("half.pt", lambda: _saved(1000) + _saved(1000)[:2000], True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:'torch.load' received a zip file")
+def test_ok_is_said_only_of_what_torch_loads(tmp_path, name, data, is_ok):
+    (path := tmp_path / name).write_bytes(data())
+    verdict = verify_file(str(path))
+    with nullcontext() if is_ok else pytest.raises(Exception):
+        torch.load(path, weights_only=False)
+    assert (verdict.status == "ok", len(verdict.problems)) == (is_ok, 1)

@@ -51,7 +51,8 @@ def test_a_trainer_resumes_saves_and_is_rotated_under_run(disk, tmp_path):
     torch.save(weights(1.1, 1), disk / "epoch_1.pt")
     script = TRAINER.replace("DISK", str(disk))
     result = rigs.run_protected(tmp_path, script, "--keep", "epoch_*.pt=2")
-    assert "8 saves protected" in result.stderr
+    assert "4 saves protected" in result.stderr
+    assert "4 saves not protected (4.4 MB): it was not atomic" in result.stderr  # the open file
     assert contents(disk) == {"epoch_1.pt": 1, "epoch_4.pt": 4, "epoch_5.pt": 5, "last.pt": 5}
 
 
@@ -64,8 +65,7 @@ def test_keep_follows_a_trainers_own_renames(temporary, disk):
             os.replace(disk / temporary.format(epoch), disk / f"epoch_{epoch}.pt")
 
     protected(train, keep={"epoch_*.pt": 2})
-    # The last one gets its name only after its save, and so counts only at the run's end.
-    assert contents(disk) == {f"epoch_{epoch}.pt": epoch for epoch in (3, 4, 5)}
+    assert contents(disk) == {f"epoch_{epoch}.pt": epoch for epoch in (4, 5)}
 
 
 def test_keep_takes_no_copy_for_a_renamed_file(tmp_path):
@@ -128,7 +128,7 @@ class TestFull:
 
     def test_run_gets_by_with_room_for_one_copy(self, disk):
         error, said = protected(lambda: torch.save(weights(8, 2), disk / "a.pt"))
-        assert (error, "was not atomic" in said) == (None, True)
+        assert (error, "a.pt will be overwritten in place" in said) == (None, True)
         assert contents(disk) == {"a.pt": 2}
 
     @pytest.mark.parametrize("disk", ["fat32"], indirect=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from suresave.storage import folders, temporaries
+from suresave.storage import failed_saves, folders, temporaries
 from suresave.storage.system import system
 from tests import rigs
 
@@ -86,8 +86,8 @@ def test_a_kill_at_any_point_of_a_commit_gives_the_old_or_the_new(tmp_path, othe
     for number in range(1, 100):
         put(home := tmp_path / str(number), {f"step/{k}": v for k, v in {**OLD, **others}.items()})
         (child := rigs.forked(commit, home, number)).join()
-        folders.finish_commits(str(home))
-        temporaries.sweep(str(home))
+        failed_saves.recover(str(home))
+        failed_saves.note_commit(str(home))
         seen.append(contents(home / "step"))
         assert os.listdir(home) == ["step"]
         if child.exitcode == 0:
@@ -100,7 +100,7 @@ def test_a_kill_at_any_point_of_a_commit_gives_the_old_or_the_new(tmp_path, othe
 def test_a_commit_that_is_finished_late_spares_newer_files(tmp_path):
     staging = staged(tmp_path, NEW)
     os.utime(Path(staging, "step", "a"), (0, 0))
-    os.rename(staging, staging.removesuffix(".tmp") + temporaries.READY_SUFFIX)
+    os.rename(staging, staging.removesuffix(temporaries.STAGED_SUFFIX) + temporaries.READY_SUFFIX)
     put(tmp_path / "step", {"a": "newer"})
     folders.finish_commits(str(tmp_path))
     assert contents(tmp_path / "step") == {**NEW, "a": "newer"}
@@ -108,7 +108,7 @@ def test_a_commit_that_is_finished_late_spares_newer_files(tmp_path):
 
 def test_a_live_writers_folder_is_not_swept(tmp_path):
     staging = staged(tmp_path, NEW)
-    temporaries.sweep(str(tmp_path))
+    failed_saves.recover(str(tmp_path))
     assert contents(Path(staging, "step")) == NEW
 
 

@@ -103,9 +103,10 @@ def test_the_tightest_cgroup_v2_ancestor_counts_and_its_cache_is_free(tmp_path):
     (tmp_path / "mountinfo").write_text(
         f"30 23 0:26 / {tmp_path} rw shared:4 - cgroup2 cgroup2 rw\n"
     )
+    stat = "anon 1\ninactive_file 100\nactive_file 200"
     for group, limit in (("job", "1000"), ("job/step", "max")):
         (tmp_path / group).mkdir()
-        files = {"max": limit, "high": "max", "current": "900", "stat": "anon 1\ninactive_file 300"}
+        files = {"max": limit, "high": "max", "current": "900", "stat": stat}
         for name, text in files.items():
             (tmp_path / group / f"memory.{name}").write_text(text + "\n")
     assert cgroups.free_bytes(tmp_path) == 400

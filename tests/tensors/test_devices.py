@@ -140,6 +140,26 @@ def test_other_devices_are_copied_plainly(monkeypatch, tmp_path):
     assert_same(torch.load(tmp_path / "a.pt"), state)
 
 
+def test_a_device_that_ignores_offsets_is_copied_right_and_each_storage_once(monkeypatch, tmp_path):
+    """As MPS does before torch 2.1.1, with the destination's."""
+    copied = []
+
+    def transfer(destination, source, non_blocking):
+        destination.as_strided(destination.shape, (1,), 0).copy_(source)
+
+    def to_host(storage):
+        copied.append(storage.nbytes())
+        return storage.clone()
+
+    monkeypatch.setattr(devices, "lane_for", devices.Lane)
+    monkeypatch.setattr(devices, "_transfer", transfer)
+    monkeypatch.setattr(devices, "_to_host", to_host)
+    state = [torch.randn(count) for count in (3, 5_000_000, 7, 9)]
+    suresave.save(state, tmp_path / "a.pt")
+    assert_same(torch.load(tmp_path / "a.pt"), state)
+    assert sorted(copied) == [12, 28, 36, 20_000_000]
+
+
 def test_pinning_falls_back_to_ordinary_memory():
     expected = devices.PinnedBuffer if torch.cuda.is_available() else Buffer
     assert type(devices.pinned_buffer(4096)) is expected

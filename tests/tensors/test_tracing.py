@@ -8,6 +8,7 @@ import os
 import pickle
 import threading
 import zipfile
+from contextlib import suppress
 
 import pytest
 import torch
@@ -184,3 +185,36 @@ def test_the_warning_the_report_and_the_manifest_name_each_one(tmp_path):
     for key, warning, reported in zip(report.dropped, warned, report.warnings, strict=True):
         assert reported.startswith(f"{key} (function) cannot be pickled")
         assert reported in str(warning.message)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner, leaf: ([inner], lambda: 0, leaf),
+        lambda inner, leaf: {"inner": inner, "leaf": leaf, (lambda: 0): 1},
+    ],
+    ids=["tuples", "bad keys"],
+)
+def test_dropping_does_not_double_its_work_at_each_level(wrap):
+    pickled = []
+
+    class Counted:
+        def __reduce__(self):
+            pickled.append(self)
+            return dict, ()
+
+    state = [Counted(), torch.ones(1)]
+    for _ in range(12):
+        state = wrap(state, torch.ones(1))
+    with suppress(suresave.CheckpointError):
+        suresave.plan(state, unpicklable="drop")
+    assert 2 <= len(pickled) <= 14
+
+
+def test_a_tuple_that_is_shared_or_holds_itself_stays_one(tmp_path):
+    looped = ([], torch.ones(1))
+    looped[0].append(looped)
+    with pytest.warns(UserWarning):
+        suresave.save([looped, looped, lambda: 0], tmp_path / "a.pt", unpicklable="drop")
+    first, second, _ = torch.load(tmp_path / "a.pt", weights_only=False)
+    assert first is second is first[0][0]

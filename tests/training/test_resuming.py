@@ -97,7 +97,7 @@ def test_a_plain_dict_is_restored_in_place_with_its_numpy_values(tmp_path):
     with suresave.Checkpointer(tmp_path, {"extra": saved}, every=1) as checkpoints:
         checkpoints.step(1)
     history, tensor = [], torch.zeros(2)
-    live = {"history": history, "tensor": tensor, "stale": 1}
+    live = {"history": history, "tensor": tensor}
     assert resume(tmp_path, {"extra": live}) == 1
     assert_same(live, saved)
     assert live["history"] is history

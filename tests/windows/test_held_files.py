@@ -128,7 +128,7 @@ def test_run_overwrites_a_viewed_file_as_a_stock_save_would_but_not_a_mapped_one
     with held(saved), held(mapped, mapped=True):
         stderr = rigs.run_protected(tmp_path, source, expect=1).stderr
     assert (value_in(saved), value_in(mapped)) == (2, 1)
-    assert "last.pt was not atomic: it was overwritten in place, as another program" in stderr
+    assert "last.pt will be overwritten in place, as another program" in stderr
     assert "the previous file is unchanged" in stderr
     assert "1 failed (file-locked)" in stderr
 

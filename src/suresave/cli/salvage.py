@@ -55,8 +55,12 @@ def _show(result: Salvage, output: str, fill_from: str | None) -> None:
         f"Wrote {output} ({phrasing.size(result.nbytes)}) with {len(result.recovered):,} of "
         f"{phrasing.count(total, 'tensor')} recovered."
     )
-    for line in prospects(result.recovered, result.lost, result.filled):
-        say(line)
+    if result.trailing_bytes:
+        rest = phrasing.size(result.trailing_bytes)
+        say(f"That is the first save in the file. The {rest} after it are only in the original.")
+    if result.lost or result.filled or not result.trailing_bytes:
+        for line in prospects(result.recovered, result.lost, result.filled):
+            say(line)
     if result.unchecked:
         which = "The" if len(result.unchecked) == len(result.recovered) else "Some"
         say(f"{which} recovered tensors have all their bytes, but no checksum to prove them right.")

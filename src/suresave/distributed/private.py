@@ -167,13 +167,13 @@ def _wrap_the_public_calls(changed: Callable[[bool], None]) -> None:
             setattr(module, wrapper.__name__, wrapper)
 
 
-def collectives_begun() -> tuple[int, ...]:
-    """A count for each of this rank's groups, equal on ranks that are in the same collective."""
-    counts = []
-    for group in list(getattr(getattr(_c10d(), "_world", None), "pg_map", ())):
+def collectives_begun() -> dict[str, int]:
+    """By name, a count for each of this rank's groups: equal on ranks in the same collective."""
+    counts, world = {}, getattr(_c10d(), "_world", None)
+    for group, name in list(getattr(world, "pg_names", {}).items()):
         with suppress(RuntimeError, AttributeError):  # a back end that keeps no count
-            counts.append(int(group._get_sequence_number_for_group()))
-    return tuple(counts)
+            counts[str(name)] = int(group._get_sequence_number_for_group())
+    return counts
 
 
 def shard_location(file_name: str, offset: int, nbytes: int) -> object:

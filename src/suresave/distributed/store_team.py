@@ -15,7 +15,7 @@ import torch
 
 from suresave import notices, phrasing
 from suresave.distributed import private
-from suresave.distributed.team import Meeting, Team, Value, outcome_of
+from suresave.distributed.team import Meeting, Team, Value, outcome_of, ranks_named
 from suresave.errors import CheckpointError
 from suresave.tensors import private as torch_private
 
@@ -26,6 +26,7 @@ _REMINDER_SECONDS = 30
 _LONGEST_WRITE_SECONDS = 4 * 3600
 _LINGER_SECONDS = 30
 _KEPT_ROUNDS = 1000
+_PIECE_BYTES = 1 << 20  # torch's store closes the connection at a value over 8 MiB
 
 _team_numbers = itertools.count()
 
@@ -125,6 +126,7 @@ class _StoreMeeting(Meeting):
         self._began = time.monotonic()
         self._progress = team.progress()
         self._phases: list[str] = []
+        self._published: list[str] = []
         self._all_arrived = False
         self._next_check = self._began + _ROLL_CALL_SECONDS
         self._has_reminded = False
@@ -132,21 +134,29 @@ class _StoreMeeting(Meeting):
     def bring(self, phase: str, value: object) -> None:
         # All in one key, so that rank 0 reads and deletes it in one operation each.
         self._phases.append(phase)
-        packed = zlib.compress(pickle.dumps(value), 1)
         with self._naming_a_lost_store():
+            packed = self._pack(f"{self.name}/{phase}/{self._team.rank}", value)
             self._store.append(f"{self.name}/{phase}", pickle.dumps((self._team.rank, packed)))
             self._store.add(f"{self.name}/{phase}-count", 1)
+
+    def announce(self, value: object) -> None:
+        with self._naming_a_lost_store():
+            self._publish(f"{self.name}/announcement", value)
+
+    def hear(self) -> Any:
+        with self._naming_a_lost_store():
+            return self._read(f"{self.name}/announcement")
 
     def gather(self, phase: str) -> list[Any]:
         with self._naming_a_lost_store():
             key = f"{self.name}/{phase}-count"
             self._wait(phase, lambda: self._store.add(key, 0) >= self._team.size)
             brought = self._brought_by_rank(phase)
-        values = [pickle.loads(zlib.decompress(brought[rank])) for rank in range(self._team.size)]
+            values = [self._unpack(brought[rank], last=True) for rank in range(self._team.size)]
         failed = [rank for rank, value in enumerate(values) if isinstance(value, CheckpointError)]
         if failed:
             error = values[failed[0]]
-            others = f" (and {_ranks(failed[1:])})" if failed[1:] else ""
+            others = f" (and {ranks_named(failed[1:])})" if failed[1:] else ""
             error.args = (f"On rank {failed[0]}{others}: {error}",)
             raise error
         return values
@@ -156,16 +166,43 @@ class _StoreMeeting(Meeting):
         outcome: Any = outcome_of(decide) if team.rank == 0 else None
         with self._naming_a_lost_store():
             if team.rank == 0:
-                self._store.set(key, pickle.dumps(outcome))
-                self._tidy_up(key)
+                self._publish(key, outcome)
+                self._tidy_up()
             else:
-                self._wait("arrival", lambda: self._store.check([key]))
-                outcome = pickle.loads(self._store.get(key))
+                outcome = self._read(key)
         if isinstance(outcome, CheckpointError):
             raise outcome
         return outcome  # type: ignore[no-any-return]
 
-    def _tidy_up(self, conclusion_key: str) -> None:
+    def _publish(self, key: str, value: object) -> None:
+        packed = self._pack(key, value)
+        self._published += [key, *(packed if isinstance(packed, list) else ())]
+        self._store.set(key, pickle.dumps(packed))
+
+    def _read(self, key: str) -> Any:
+        self._wait("arrival", lambda: self._store.check([key]))
+        return self._unpack(pickle.loads(self._store.get(key)), last=False)
+
+    def _pack(self, prefix: str, value: object) -> bytes | list[str]:
+        """The value, or if that is large the keys of its pieces."""
+        data = pickle.dumps(value)
+        if len(data) <= _PIECE_BYTES:
+            return zlib.compress(data, 1)
+        starts = range(0, len(data), _PIECE_BYTES)
+        for start in starts:
+            self._store.set(f"{prefix}/{start}", data[start : start + _PIECE_BYTES])
+        return [f"{prefix}/{start}" for start in starts]
+
+    def _unpack(self, packed: bytes | list[str], *, last: bool) -> Any:
+        """With `last`, no other rank will read it."""
+        if isinstance(packed, bytes):
+            return pickle.loads(zlib.decompress(packed))
+        data = b"".join(map(self._store.get, packed))
+        for key in packed if last else ():
+            self._store.delete_key(key)
+        return pickle.loads(data)
+
+    def _tidy_up(self) -> None:
         """Whoever has arrived here has read the conclusions before, so those can go."""
         team = self._team
         if self._store.add(f"{self.name}/arrival-count", 0) >= team.size:
@@ -174,9 +211,9 @@ class _StoreMeeting(Meeting):
                 self._store.delete_key(key)
         for phase in self._phases:
             team.stale_keys += [f"{self.name}/{phase}", f"{self.name}/{phase}-count"]
-        team.stale_keys.append(conclusion_key)
+        team.stale_keys += self._published
 
-    def _brought_by_rank(self, phase: str) -> dict[int, bytes]:
+    def _brought_by_rank(self, phase: str) -> dict[int, Any]:
         data = self._store.get(f"{self.name}/{phase}")
         stream = io.BytesIO(data)
         brought = {}
@@ -222,8 +259,8 @@ class _StoreMeeting(Meeting):
                         f"Still waiting for {self._absentees(present)} to {self._topic}."
                     )
 
-    def _absentees(self, present: dict[int, bytes]) -> str:
-        return _ranks([rank for rank in range(self._team.size) if rank not in present] or [0])
+    def _absentees(self, present: dict[int, Any]) -> str:
+        return ranks_named([rank for rank in range(self._team.size) if rank not in present] or [0])
 
     def _missing(self, phase: str, why: str) -> CheckpointError:
         absentees = self._absentees(self._brought_by_rank(phase))
@@ -245,7 +282,3 @@ class _StoreMeeting(Meeting):
                 "rank-hang",
                 f"Cannot {self._topic}: the job's store is gone, so its host has ended ({error}).",
             ) from error
-
-
-def _ranks(ranks: list[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {phrasing.listing(list(map(str, ranks)), 8)}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from suresave import phrasing
 from suresave.errors import CheckpointError
 
 Value = TypeVar("Value")
@@ -21,6 +22,14 @@ class Meeting:
     def bring(self, phase: str, value: object) -> None:
         """Does not block. The first phase is "arrival", and comes from the caller's thread."""
         self._brought[phase] = value
+
+    def announce(self, value: object) -> None:
+        """Only for rank 0, once it has arrived. Does not block."""
+        self._brought["announcement"] = value
+
+    def hear(self) -> Any:
+        """Wait for what rank 0 announces."""
+        return self._brought["announcement"]
 
     def gather(self, phase: str) -> list[Any]:
         """What each rank brought. Only for rank 0."""
@@ -68,3 +77,7 @@ def outcome_of(action: Callable[[], Value]) -> Value | CheckpointError:
         return action()
     except CheckpointError as error:
         return error
+
+
+def ranks_named(ranks: list[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {phrasing.listing(list(map(str, ranks)), 8)}"

@@ -47,7 +47,8 @@ class Archive:
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
-        self.records, self.outsiders = _read_directory(reader)
+        *directory, self.nbytes = _find_directory(reader)  # the file may go on after it
+        self.records, self.outsiders = _read_directory(reader, *directory)
 
     @property
     def is_torchscript(self) -> bool:
@@ -111,8 +112,8 @@ def _damaged_directory(problem: str) -> BadFileError:
     return BadFileError("corrupt-file", f"Its directory of records {problem}.")
 
 
-def _find_directory(reader: Reader) -> tuple[int, int, int]:
-    """The central directory's offset, size and number of records."""
+def _find_directory(reader: Reader) -> tuple[int, int, int, int]:
+    """The central directory's offset, size and number of records, and where its end record ends."""
     tail_offset = max(0, reader.nbytes - zipspec.END.size - MAX_U16 - zipspec.LOCATOR.size)
     tail = reader.read(tail_offset, reader.nbytes - tail_offset)
     at = max(0, len(tail) - zipspec.END.size + len(zipspec.END_SIGNATURE))
@@ -135,7 +136,7 @@ def _find_directory(reader: Reader) -> tuple[int, int, int]:
         if offset + nbytes == end:
             if not sound or count_here != count or disks not in ([0, 0], [1, 1]):
                 raise _damaged_directory("is closed by a damaged record")
-            return offset, nbytes, count
+            return offset, nbytes, count, tail_offset + at + zipspec.END.size
     if tail[-zipspec.END.size :].startswith(zipspec.END_SIGNATURE) or tail[
         -zipspec.END.size - zipspec.LOCATOR.size :
     ].startswith(zipspec.LOCATOR_SIGNATURE):
@@ -147,8 +148,9 @@ def _find_directory(reader: Reader) -> tuple[int, int, int]:
     )
 
 
-def _read_directory(reader: Reader) -> tuple[dict[str, Record], list[str]]:
-    directory_offset, directory_bytes, count = _find_directory(reader)
+def _read_directory(
+    reader: Reader, directory_offset: int, directory_bytes: int, count: int
+) -> tuple[dict[str, Record], list[str]]:
     if count * zipspec.CENTRAL.size > directory_bytes:
         raise _damaged_directory(f"is too small for the {count:,} records that it claims")
     if count > limits.RECORDS:

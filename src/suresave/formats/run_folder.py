@@ -1,11 +1,14 @@
 """A `Checkpointer`'s folder. It has no index: each checkpoint carries its own label."""
 
 import json
+import math
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
+from itertools import accumulate
 from typing import Any
 
 from suresave.errors import BadFileError
@@ -86,11 +89,13 @@ def list_checkpoints(folder: str, *, rescued: bool = False) -> list[Checkpoint]:
 def oldest_first(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     """By sequence number. One without a label is placed by its step."""
 
+    labelled = sorted((c.step, c.label.sequence) for c in checkpoints if c.label)
+    highest = list(accumulate((sequence for _, sequence in labelled), max, initial=0))
+
     def place(checkpoint: Checkpoint) -> tuple[int, int, int]:
         if checkpoint.label is not None:
             return checkpoint.label.sequence, 0, 0
-        earlier = (c.label.sequence for c in checkpoints if c.label and c.step <= checkpoint.step)
-        return max(earlier, default=0), 1, checkpoint.step
+        return highest[bisect_right(labelled, (checkpoint.step, math.inf))], 1, checkpoint.step
 
     return sorted(checkpoints, key=place)
 

@@ -5,11 +5,11 @@ Each pauses on a full disk and names its cause, as a save does.
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 
-from suresave import saving
+from suresave import saving, signals
 from suresave.errors import CheckpointError
-from suresave.integrations.patches import redirecting
 from suresave.integrations.run import Run
 from suresave.storage import explanations, faults, targets, temporaries
 from suresave.storage.system import system
@@ -18,17 +18,18 @@ from suresave.tensors.flat_files import prepare_bytes
 _ROOM_FOR_A_CHORE_BYTES = 256 << 10
 
 
+@signals.transparent
 def write_text(run: Run, path: str, text: str, encoding: str) -> None:
     """What `open(path, "w")` would write, but whole or not at all, and on the disk."""
     data = text.replace("\n", os.linesep).encode(encoding)
-    try:
-        redirecting.redirect(run, path, lambda _: prepare_bytes(memoryview(data)))
-    except redirecting.Unprotectable:
-        with open(path, "wb") as file:
-            file.write(data)
+    with reporting(run):
+        target = targets.resolve_path(path)
+        shown = run.staged.final_name(path) if run.staged else path
+        policy = run.policy(rescues=False)
+        saving.write(prepare_bytes(memoryview(data)), replace(target, shown=shown), policy)
 
 
-def make_folder(run: Run, folder: str) -> None:
+def make_folder(run: Run, folder: str, *, is_reported: bool = True) -> None:
     """With its parents. A power cut does not take away the new ones."""
     new, path = [], os.path.abspath(folder)
     while not os.path.exists(path) and path != os.path.dirname(path):
@@ -40,20 +41,28 @@ def make_folder(run: Run, folder: str) -> None:
         for made in new:
             system.flush_folder(os.path.dirname(made))
 
-    patiently(run, folder, path, make)
+    patiently(run, folder, path, make, is_reported=is_reported)
 
 
-def patiently(run: Run, shown: str, folder: str, chore: Callable[[], object]) -> None:
+@signals.transparent
+def patiently(
+    run: Run, shown: str, folder: str, chore: Callable[[], object], *, is_reported: bool = True
+) -> None:
     """Does something that takes little room in `folder`, and waits if there is none."""
+    with reporting(run) if is_reported else nullcontext(), naming_the_cause(shown, folder):
+        try:
+            chore()
+        except OSError as error:
+            if faults.cause_of(error) not in faults.NO_ROOM:
+                raise
+            wait_for_room(run, shown, folder, _ROOM_FOR_A_CHORE_BYTES)
+            chore()
+
+
+@contextmanager
+def reporting(run: Run) -> Iterator[None]:
     try:
-        with naming_the_cause(shown, folder):
-            try:
-                chore()
-            except OSError as error:
-                if faults.cause_of(error) not in faults.NO_ROOM:
-                    raise
-                wait_for_room(run, shown, folder, _ROOM_FOR_A_CHORE_BYTES)
-                chore()
+        yield
     except CheckpointError as error:
         run.failed(error)
         raise
@@ -72,10 +81,13 @@ def naming_the_cause(shown: str, folder: str) -> Iterator[None]:
         raise faults.as_checkpoint_error(error, message, shown) from error
 
 
+@signals.transparent
 def wait_for_room(run: Run, shown: str, folder: str, nbytes: int) -> None:
     """The write path knows how to pause, so it gets a file to write."""
     probe = targets.PathTarget(shown, temporaries.new_path(targets.real_path(folder)))
     filling = prepare_bytes(memoryview(bytes(nbytes)))
-    saving.write(filling, probe, saving.make_policy(run.settings.wait_for_space, None, flush=False))
+    saving.write(
+        filling, probe, replace(run.policy(rescues=False, flush=False), may_overwrite=False)
+    )
     with suppress(FileNotFoundError):
         os.unlink(probe.path)

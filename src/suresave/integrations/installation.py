@@ -9,6 +9,7 @@ from typing import Literal
 from suresave import notices
 from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
 from suresave.integrations import announcing, patches, settings
+from suresave.integrations.patches import renames
 from suresave.integrations.run import Run, closing_words
 from suresave.integrations.runs import ledger
 from suresave.integrations.settings import DEFAULT_WAIT_SECONDS, Settings
@@ -52,12 +53,14 @@ def activate(chosen: Settings | None = None) -> None:
     """Install the patches. Without settings, it takes those that the process inherited."""
     global _run
     chosen = chosen or settings.from_environment() or Settings(folder=os.getcwd())
-    if _run is not None:
+    if _run is None:
+        notices.tally = _run = Run(chosen)
+        notices.deliver_through(_run.announcer.announce)
+        patches.install_all(_run)
+    else:
         _run.configure(chosen)
-        return
-    _run = Run(chosen)
-    notices.deliver_through(_run.announcer.announce)
-    patches.install_all(_run)
+    if chosen.keep:
+        renames.watch(_run)
 
 
 def _finish(owner_pid: int) -> None:

@@ -31,7 +31,7 @@ def launch(command: Sequence[str], settings: Settings) -> NoReturn:
     try:
         oom_kills_before = system.oom_kill_count()
         try:
-            status = _run(command, {**os.environ, **settings.environment(os.environ)})
+            status = _run(command, {**os.environ, **settings.environment(os.environ)}, events)
         except OSError as error:
             notices.print_notice(f"Cannot run {command[0]}: {error.strerror}.")
             sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
@@ -46,15 +46,18 @@ def launch(command: Sequence[str], settings: Settings) -> NoReturn:
     _end_like(status)
 
 
-def _run(command: Sequence[str], environment: dict[str, str]) -> int:
+def _run(command: Sequence[str], environment: dict[str, str], events: ledger.Ledger) -> int:
+    def start() -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(command, env=environment, close_fds=False)
+
     if sys.platform == "win32":
         from suresave.integrations.windows_job import supervise
 
         command = [shutil.which(command[0]) or command[0], *command[1:]]  # also finds a .bat file
-    else:
-        from suresave.integrations.signal_relay import supervise
+        return supervise(start)
+    from suresave.integrations.signal_relay import supervise
 
-    return supervise(lambda: subprocess.Popen(command, env=environment, close_fds=False))
+    return supervise(start, on_sigterm=events.note_stop)
 
 
 def _explain_end(status: int, oom_kills_before: int | None) -> str | None:

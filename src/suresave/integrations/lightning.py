@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,7 +10,7 @@ from typing import Any, Literal
 
 import wrapt
 
-from suresave import saving
+from suresave import saving, signals
 from suresave.integrations import lightning_paths
 from suresave.integrations.settings import DEFAULT_WAIT_SECONDS
 from suresave.storage import targets
@@ -61,6 +62,7 @@ class SureSaveIO(_TorchCheckpointIO):  # type: ignore[misc, valid-type]
         self._wait_for_space = wait_for_space
         self._rescue_dir = rescue_dir
 
+    @signals.transparent
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
@@ -69,14 +71,15 @@ class SureSaveIO(_TorchCheckpointIO):  # type: ignore[misc, valid-type]
         if local is None or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
+        began = time.perf_counter()
         os.makedirs(lightning_paths.folder_of(local), exist_ok=True)
         target = lightning_paths.target(local)
         resolved = targets.resolve_path(target) if isinstance(target, str) else target
         policy = saving.make_policy(self._wait_for_space, self._rescue_dir)
-        with saving.naming_memory_errors(local):
+        with saving.counting_failure(resolved, checkpoint), saving.naming_memory_errors(local):
             prepared = planning.prepare(checkpoint, self._unpicklable, local)
             outcome = saving.write(prepared, resolved, policy)
-        for message in (*prepared.plan.warnings, *outcome.warnings):
+        for message in saving.report_of(prepared.plan, resolved, outcome, began).warnings:
             warnings.warn(f"In the checkpoint: {message}", stacklevel=1)
 
 

@@ -3,7 +3,6 @@
 import os
 from importlib import import_module
 
-from suresave.integrations import pointers
 from suresave.storage import targets
 from suresave.storage.targets import PathTarget
 
@@ -25,5 +24,5 @@ def target(path: str) -> PathTarget | str:
     if os.path.islink(path):
         led_to = os.path.dirname(targets.real_path(path))
         if led_to == targets.real_path(folder_of(path)):
-            return pointers.in_place_of_link(path)
+            return targets.in_place_of_link(path)
     return path

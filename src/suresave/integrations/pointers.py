@@ -3,8 +3,7 @@
 import os
 from contextlib import suppress
 
-from suresave import saving
-from suresave.errors import CheckpointError
+from suresave import signals
 from suresave.formats.extents import Extent
 from suresave.integrations import chores
 from suresave.integrations.run import Run
@@ -13,7 +12,6 @@ from suresave.storage import delivery, faults, targets, temporaries
 from suresave.storage.reading import Reader
 from suresave.storage.replacement import replace_patiently
 from suresave.storage.system import system
-from suresave.storage.targets import PathTarget
 
 
 def link(run: Run, source: str, pointer: str) -> None:
@@ -31,24 +29,15 @@ def link(run: Run, source: str, pointer: str) -> None:
         copy(run, source, pointer)
 
 
+@signals.transparent
 def copy(run: Run, source: str, pointer: str) -> None:
-    policy = saving.make_policy(run.settings.wait_for_space, None, may_overwrite=True)
-    with open(source, "rb", buffering=0) as file:
+    with open(source, "rb", buffering=0) as file, chores.reporting(run):
         reader = Reader(file)
         contents = plain_file_of([Extent(reader, 0, reader.nbytes)])
-        try:
-            outcome = delivery.deliver(contents, in_place_of_link(pointer), policy)
-        except CheckpointError as error:
-            run.failed(error)
-            raise
+        target = targets.in_place_of_link(pointer)
+        outcome = delivery.deliver(contents, target, run.policy(rescues=False))
     for message in outcome.warnings:
         run.warn_once(message.replace(pointer, ""), message)
-
-
-def in_place_of_link(path: str) -> PathTarget:
-    """A target that replaces a link, and not the checkpoint to which that still leads."""
-    folder, name = os.path.split(os.path.abspath(path))
-    return PathTarget(path, os.path.join(targets.real_path(folder), name))
 
 
 def _link(source: str, pointer: str, folder: str) -> bool:

@@ -4,18 +4,19 @@ Each rank rehearses alone: one that gave up would leave the others waiting in a 
 only reports, as the trainer may never make that save, or the user may free the disk in time.
 """
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from suresave import phrasing, saving
+from suresave import phrasing, saving, signals
 from suresave.errors import CheckpointError
 from suresave.integrations.run import Run
-from suresave.storage import delivery, space, targets
+from suresave.storage import delivery, failed_saves, folders, replacement, space, targets
 from suresave.tensors import planning, private
 from suresave.training import random_state
 from suresave.training.forecast import Forecast, forecast
@@ -35,6 +36,8 @@ class Schedule:
     # For a trainer whose engine rehearses.
     own_bytes: int = 0  # what the trainer writes itself
     saves_engine: bool = True
+    deletes_first: bool = False  # the oldest, where the new one fits only in its room
+    setting: str = ""  # with which the trainer limits how many it keeps
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ def announce(schedule: Callable[[], Schedule]) -> None:
     _announced = schedule
 
 
+@signals.transparent
 def rehearse(
     run: Run, collect: Callable[[], Files], schedule: Callable[[], Schedule] | None = None
 ) -> None:
@@ -72,13 +76,16 @@ def rehearse(
         finally:
             random_state.restore(randomness)
     except (CheckpointError, WillFail) as error:
-        run.warn_once(
-            f"rehearsal {error}".splitlines()[0],
-            f"A rehearsal after the first step shows that the save will not work.\n{error}\n"
-            "The run goes on for now.",
-        )
+        warn_of_failure(run, str(error))
     except Exception as error:
         run.warn_once("no rehearsal", f"The save could not be rehearsed ({error!r}).")
+
+
+def warn_of_failure(run: Run, why: str) -> None:
+    run.warn_once(
+        f"rehearsal {why}".splitlines()[0],
+        f"A rehearsal shows that the save will not work.\n{why}\nThe run goes on for now.",
+    )
 
 
 def one_file(
@@ -129,29 +136,51 @@ def _rehearse(run: Run, files: Files, schedule: Schedule) -> None:
         return
     once = [*(_plan(run, state) for state in files.once), schedule.own_bytes]
     nbytes = sum(once) + sum(own) * ranks
-    if schedule.folder is not None and targets.is_url(schedule.folder):
+    if schedule.folder is None or targets.is_url(schedule.folder):  # on a disk that is not known
         outlook = Forecast(True, f"A checkpoint takes {phrasing.size(nbytes)}.")
     else:
-        folder = _nearest_folder(schedule.folder or os.curdir)
-        outlook = _forecast(nbytes, schedule, space.free_bytes(folder))
-        if schedule.folder is not None:
-            # The later forecast could add --keep, but does not see an engine's files as one set.
-            is_foretold = schedule.saves and (outlook.fits or schedule.own_bytes)
-            if schedule.kept is not None or is_foretold:
-                run.housekeeper.expect_rotation(targets.real_path(schedule.folder))
-            target = targets.PathTarget(f"to {schedule.folder}", os.path.join(folder, ".rehearsal"))
-            delivery.rehearse(max(*once, *own, 0), target)
+        outlook = _try_the_disk(run, schedule, schedule.folder, nbytes)
     place = "" if schedule.folder is None else f" to {schedule.folder}"
     message = f"Rehearsed the save{place}. {outlook.text} {files.caveat}".strip()
     (run.tell_once if outlook.fits else run.warn_once)(f"rehearsed{place}", message)
 
 
+def _try_the_disk(run: Run, schedule: Schedule, shown: str, nbytes: int) -> Forecast:
+    folder, nearest = targets.real_path(shown), _nearest_folder(shown)
+    if schedule.setting:
+        run.housekeeper.note_own_setting(folder, schedule.setting)
+    spare_bytes = sum(map(folders.tree_bytes, failed_saves.found_in(folder)))
+    free, rules = space.free_bytes(nearest), run.housekeeper.rules_in(folder)
+    is_kept_by_us = bool(rules) and (schedule.kept is None or max(rules.values()) < schedule.kept)
+    limited = replace(schedule, kept=max(rules.values()), present=0) if is_kept_by_us else schedule
+    outlook = _forecast(nbytes, limited, None if free is None else free + spare_bytes)
+    if is_kept_by_us:
+        flags = " ".join(f"--keep {glob}={count}" for glob, count in rules.items())
+        outlook = Forecast(outlook.fits, f"{outlook.text} That counts on {flags} to match them.")
+    elif not outlook.fits and schedule.setting:
+        outlook = Forecast(False, f"{outlook.text} To keep fewer, set {schedule.setting}.")
+    if schedule.kept is not None or (schedule.saves and outlook.fits and not rules):
+        run.housekeeper.expect_rotation(folder)
+    target = targets.PathTarget(f"to {shown}", os.path.join(nearest, ".rehearsal"))
+    if schedule.deletes_first and schedule.present >= (schedule.kept or math.inf):
+        spare_bytes += nbytes
+    delivery.rehearse(max(nbytes - spare_bytes, 0), target)
+    try:
+        replacement.try_a_rename(nearest)
+    except OSError:
+        why = "Its file system refuses renames, so the saves will not be atomic."
+        return Forecast(False, f"{outlook.text} {why}")
+    return outlook
+
+
 def _plan(run: Run, state: object) -> int:
     with saving.naming_memory_errors(_SHOWN):
-        plan = planning.prepare(state, run.settings.unpicklable, _SHOWN).plan
-    for message in plan.warnings:
+        prepared = planning.prepare(state, run.settings.unpicklable, _SHOWN)
+    if prepared.alteration is not None:
+        raise WillFail(planning.explain_alteration(prepared.alteration, _SHOWN))
+    for message in prepared.plan.warnings:
         run.warn_once(message, f"In {_SHOWN}: {message}")
-    return plan.nbytes
+    return prepared.plan.nbytes
 
 
 def _forecast(nbytes: int, schedule: Schedule, free: int | None) -> Forecast:
@@ -164,10 +193,9 @@ def _forecast(nbytes: int, schedule: Schedule, free: int | None) -> Forecast:
     text = f"A checkpoint takes {phrasing.size(nbytes)}"
     if free is None:
         return Forecast(True, f"{text}; the disk does not say how much is free.")
-    disk = "the working directory's disk" if schedule.folder is None else "the disk"
     return Forecast(
         free >= nbytes,
-        f"{text}, and {disk} ({phrasing.size(free)} free) has room for {free // nbytes:,}.",
+        f"{text}, and the disk ({phrasing.size(free)} free) has room for {free // nbytes:,}.",
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from suresave.causes import Cause
 from suresave.errors import CheckpointError
 from suresave.integrations.run import Run
-from suresave.storage import delivery, faults, folders, space, targets, temporaries
+from suresave.storage import delivery, failed_saves, faults, folders, space, targets, temporaries
 from suresave.storage.targets import PathTarget, Target
 
 # A quota does not say what is left, and a checkpoint's logs and counters grow a little each time.
@@ -63,12 +63,12 @@ def make_room(run: Run, doomed: Doomed, target: PathTarget, nbytes: int) -> None
     else:
         would_fit = cause == "quota-exceeded" and freed >= nbytes * _SAME_SIZE
     if would_fit:
-        old = os.path.basename(next(iter(doomed)))
-        run.warn_once(
-            "deleted first",
-            f"There is no room for {target.shown} beside {old}, so that is deleted first, as the "
-            "trainer itself would. A crash during such a save loses both.",
-        )
+        old, reason = os.path.basename(next(iter(doomed))), "there is no room for both"
+        run.warn_of_risk(reason, f"{old} is deleted first, before {target.shown}", "loses both")
+        run.pending_flaw = delivery.not_atomic(reason)
+        for path in doomed:
+            if os.path.exists(path):
+                run.bridge(path)
         delete(doomed)
 
 
@@ -77,7 +77,11 @@ def why_no_room(folder: str, nbytes: int) -> Cause | None:
         delivery.rehearse(nbytes, PathTarget(folder, temporaries.new_path(folder)))
     except CheckpointError as error:
         if error.cause in faults.NO_ROOM:
-            return error.cause
+            return (
+                why_no_room(folder, nbytes)
+                if failed_saves.give_way(folder, nbytes)
+                else error.cause
+            )
     return None
 
 
@@ -89,8 +93,7 @@ def delete(doomed: Doomed) -> None:
 
 def _own_path(path: str) -> str:
     """One spelling for each name. A link stands for itself, as it does when it is deleted."""
-    folder, name = os.path.split(os.path.abspath(path))
-    return os.path.join(targets.real_path(folder), name)
+    return targets.in_place_of_link(path).path
 
 
 def _fingerprint(path: str) -> list[tuple[str, int, int]]:

@@ -44,7 +44,9 @@ if trainer:
 """
 
 
-def supervise(start: Callable[[], "subprocess.Popen[bytes]"]) -> int:
+def supervise(
+    start: Callable[[], "subprocess.Popen[bytes]"], on_sigterm: Callable[[], None]
+) -> int:
     """Start the trainer, relay signals until it ends, and return its status."""
     # What is ignored, as under nohup, stays so for the trainer too.
     numbers = [number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN]
@@ -66,6 +68,8 @@ def supervise(start: Callable[[], "subprocess.Popen[bytes]"]) -> int:
             for received in os.read(own, 256) if own in ready else b"":
                 if received in numbers and not (witness.saw(received) and _in_our_group(trainer)):
                     trainer.send_signal(received)
+                if received == signal.SIGTERM:
+                    on_sigterm()  # after it, as the trainer's own reaction comes first
         return trainer.returncode
 
 

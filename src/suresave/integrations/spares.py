@@ -13,9 +13,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from suresave import notices
 from suresave.causes import Cause
-from suresave.storage import folders, temporaries
-from suresave.storage.replacement import writable_status
+from suresave.storage import failed_saves, folders, temporaries
+from suresave.storage.replacement import inherit, writable_status
 from suresave.storage.system import system
 
 _PREFIX = f"{temporaries.PREFIX}next-"
@@ -61,8 +62,7 @@ class Spare:
         for name in names:
             old = os.path.join(self.folder, name)
             if writable_status(old) is not None:
-                with suppress(OSError):  # FAT has no modes
-                    shutil.copymode(old, os.path.join(self.path, name))
+                inherit(old, os.path.join(self.path, name))
 
     def remove_old(self, names: Iterable[str]) -> None:
         """All go before the first new one comes: a set with a gap is refused, a mixed one not."""
@@ -85,6 +85,13 @@ class Spare:
         for name in names:
             with suppress(OSError):
                 os.unlink(os.path.join(self.path, name))
+
+    def keep_as_failed(self, *, was_killed: bool = False) -> None:
+        """Several ranks may call this at once."""
+        if (own := folders.claim(self.path)) and (
+            kept := failed_saves.keep(own, self.folder, was_killed=was_killed)
+        ):
+            notices.error(failed_saves.describe(kept))
 
     def discard(self) -> None:
         folders.discard(self.path)

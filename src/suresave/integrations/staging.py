@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
+from suresave import notices
 from suresave.distributed.party import Party, current_party
 from suresave.errors import CheckpointError
 from suresave.integrations import chores, retiring
 from suresave.integrations.run import Run
-from suresave.integrations.runs.staged import Staged
-from suresave.storage import faults, folders, targets, temporaries
+from suresave.storage import failed_saves, faults, folders, targets
 from suresave.storage.system import system
 
 Result = TypeVar("Result")
@@ -23,7 +24,13 @@ _NO_ROOM_WORDS = ("os error 28", "os error 112", "os error 122")  # from Rust, w
 _WRITES_AFTER_RETURNING = ("Nebula", "Decoupled", "DataStates")  # DeepSpeed's checkpoint engines
 
 # Those of failed saves, into which another rank may have gone on writing.
-_leftovers: list[str] = []
+_leftovers: list[tuple[str, str]] = []
+
+
+@dataclass
+class Folder:
+    path: str  # to write into
+    absent_ranks: list[int] = field(default_factory=list)  # known to rank 0, after the commit
 
 
 def why_not(ranks: int, device: Any, engines: Sequence[Any]) -> str | None:
@@ -36,48 +43,49 @@ def why_not(ranks: int, device: Any, engines: Sequence[Any]) -> str | None:
     return None
 
 
-def warn_unstaged(run: Run, target: str, reason: str) -> None:
-    run.warn_once(
-        f"unstaged {reason}",
-        f"{target} is written file by file, as {reason}. "
-        "A crash during such a save leaves that folder incomplete.",
-    )
-
-
 @contextmanager
 def staged(
-    run: Run, target: str, homes: Sequence[str], ranks: int, replaced_bytes: int = 0
-) -> Iterator[str]:
+    run: Run,
+    target: str,
+    homes: Sequence[str],
+    ranks: int,
+    *,
+    replaced: Sequence[str] = (),
+    all_write: bool = False,
+    why_unstaged: str | None = None,
+) -> Iterator[Folder]:
     """Yields the folder to write in place of `target`, which at worst is `target` itself.
 
-    The hidden folder goes into the first of `homes` that will do. `replaced_bytes` is the size of
-    what `target` holds of an earlier save. After the block, all ranks' files are on the disk.
+    The hidden folder goes into the first of `homes` that will do. `replaced` names what `target`
+    holds of an earlier save. After the block, all who take part have their files on the disk.
     """
-    party = current_party() if ranks > 1 else Party()
-    create = partial(_create, run, target, homes, replaced_bytes)
-    staging = party.join(os.path.abspath(target), create)
-    if staging is None:
-        yield target
-        if party.is_leader:
-            party.finish()
-        return
-    home = next(h for h in homes if os.path.dirname(staging) == os.path.abspath(h))
-    relative, files = os.path.relpath(target, home), Staged(staging, home)
-    with ExitStack() as stack:
-        stack.enter_context(folders.marked_live(staging))
-        stack.callback(setattr, run, "staged", run.staged)
-        run.staged = files
-        try:
-            yield os.path.normpath(os.path.join(staging, relative))
-        except BaseException as error:
-            _leftovers.append(staging)
-            if party.fail(error):
-                folders.discard(staging)
-            raise
-        _commit(run, party, staging, relative, target)
-    for file in files.files:
-        with suppress(OSError):
-            run.saved(file.shown, targets.real_path(file.shown), file.nbytes, file.seconds, True)
+    party = current_party() if ranks > 1 and not why_unstaged else Party()
+    with run.saving_a_folder() as files:
+        is_first = party.is_leader and os.environ.get("RANK", "0") == "0"
+        files.watch(target, is_counted=is_first if why_unstaged else party.is_leader)
+        create = partial(_create, run, target, homes, replaced, why_unstaged)
+        staging = party.join(os.path.abspath(target), create)
+        if not party.is_member:  # it saves alone, or elsewhere
+            yield Folder(target)
+            return
+        folder, relative = Folder(target), ""
+        with ExitStack() as stack:
+            if staging is not None:
+                home = next(h for h in homes if os.path.dirname(staging) == os.path.abspath(h))
+                relative, files.folder, files.home = os.path.relpath(target, home), staging, home
+                folder.path = os.path.normpath(os.path.join(staging, relative))
+                stack.enter_context(folders.marked_live(staging))
+                run.ledger.record("staging", path=staging, relative=relative, has_failed=False)
+            try:
+                yield folder
+                folder.absent_ranks = party.finish(all_write=all_write)
+                _commit(run, party, staging, relative, target)
+            except BaseException as error:
+                is_last = party.fail(error)
+                stack.close()
+                if staging is not None:
+                    _keep(run, staging, relative, is_last)
+                raise
 
 
 def with_room(run: Run, path: str, write: Callable[[], Result]) -> Result:
@@ -93,14 +101,14 @@ def with_room(run: Run, path: str, write: Callable[[], Result]) -> Result:
     return write()
 
 
-def _create(run: Run, target: str, homes: Sequence[str], replaced_bytes: int) -> str | None:
+def _create(
+    run: Run, target: str, homes: Sequence[str], replaced: Sequence[str], reason: str | None
+) -> str | None:
     while _leftovers:
-        folders.discard(_leftovers.pop())
-    reason = ""
-    for home in map(os.path.abspath, homes):
-        with suppress(OSError):
-            folders.finish_commits(home)
-            temporaries.sweep(home)
+        _keep(run, *_leftovers.pop(), True)
+    replaced_bytes = sum(folders.tree_bytes(os.path.join(target, name)) for name in replaced)
+    for home in map(os.path.abspath, () if reason else homes):
+        failed_saves.recover(home)
         if replaced_bytes and retiring.why_no_room(target, replaced_bytes):
             reason = "there is no room for a second copy"
             break
@@ -115,37 +123,44 @@ def _create(run: Run, target: str, homes: Sequence[str], replaced_bytes: int) ->
             raise
         except OSError as error:
             reason = f"no folder can be renamed into its place ({error.strerror})"
-    warn_unstaged(run, target, reason)
+    run.warn_of_risk(
+        str(reason), f"{target} is written file by file", "leaves that folder incomplete"
+    )
+    if replaced and run.staged is not None and run.staged.is_counted:
+        run.bridge(target, replaced)
     return None
 
 
-def _commit(run: Run, party: Party, staging: str, relative: str, target: str) -> None:
-    def move_in(folder: str) -> None:
+def _commit(run: Run, party: Party, staging: str | None, relative: str, target: str) -> None:
+    def warn() -> None:
+        run.warn_of_risk(
+            "the folder that is there cannot be swapped in one step",
+            f"The new files of {target} are moved in one by one",
+            "leaves old and new ones mixed, until the next save or load under suresave",
+            is_bridged=False,
+        )
+
+    def move_in(folder: str | None) -> None:
         def chore() -> None:
+            assert folder is not None
             folders.flush_tree(folder)
-            folders.commit(folder, relative)
+            folders.commit(folder, relative, warn)
+            failed_saves.note_commit(os.path.dirname(folder))
 
-        chores.patiently(run, target, os.path.dirname(folder), chore)
+        if folder is not None:
+            chores.patiently(run, target, os.path.dirname(folder), chore)
 
-    def by_leader() -> None:
-        try:
-            move_in(staging)
-        except BaseException as error:
-            party.fail(error)
-            raise
+    # A rank on a disk that rank 0 does not see finds its staging folder still there.
+    party.commit(lambda: move_in(staging), lambda: move_in(staging and folders.claim(staging)))
 
-    def by_others() -> None:
-        if claimed := folders.claim(staging):  # on a disk that rank 0 does not see
-            move_in(claimed)
 
-    try:
-        party.finish()
-        party.commit(by_leader, by_others)
-    except BaseException:
-        if party.is_leader:
-            _leftovers.append(staging)
-            folders.discard(staging)
-        raise
+def _keep(run: Run, staging: str, relative: str, is_last: bool) -> None:
+    """Renaming the folder under a rank that is still writing would cost that rank's file."""
+    if not is_last:
+        _leftovers.append((staging, relative))
+        run.ledger.record("staging", path=staging, relative=relative, has_failed=True)
+    elif (own := folders.claim(staging)) and (kept := failed_saves.keep_staged(own, relative)):
+        notices.error(failed_saves.describe(kept))
 
 
 def _is_for_want_of_room(error: Exception) -> bool:
@@ -160,8 +175,5 @@ def _wait_for_room(run: Run, shown: str, path: str, nbytes: int) -> None:
     folder = targets.real_path(path)
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
-    try:
+    with chores.reporting(run):
         chores.wait_for_room(run, shown, folder, nbytes)
-    except CheckpointError as error:
-        run.failed(error)
-        raise

@@ -146,6 +146,7 @@ def _survey_by_directory(survey: Survey, archive: Archive) -> None:
         constants = _read_pickle(survey, span).storages
         _compare(survey, {f"constants/{key}": s.nbytes for key, s in constants.items()}, MISSING)
     _check_housekeeping(survey, archive)
+    _check_what_follows(survey, archive)
     _remark_on_mmap(survey)
 
 
@@ -267,6 +268,31 @@ def _check_housekeeping(survey: Survey, archive: Archive) -> None:
         number = int(version) if version.strip().isdigit() else 0
         if not 1 <= number <= _NEWEST_VERSION:
             complain("Its version record holds no version that torch reads.")
+    alignment = _small_record(survey, ".storage_alignment", _LONGEST_SETTING_BYTES)
+    if alignment is not None and not alignment.strip().isdigit():
+        complain("Its record of the storages' alignment holds no number, so torch refuses it.")
+    has_code = any(name.startswith("code/") for name in archive.records)
+    if _CONSTANTS_NAME in archive.records and not has_code:
+        complain(
+            f"torch takes it for TorchScript, as it has a {_CONSTANTS_NAME}, but it has no code."
+        )
+
+
+def _check_what_follows(survey: Survey, archive: Archive) -> None:
+    """torch goes by the last end record that it finds, whether or not that fits the file."""
+    if not (rest := survey.reader.read(archive.nbytes, survey.reader.nbytes)):
+        return
+    survey.trailing_bytes = len(rest)
+    if 0 <= rest.find(zipspec.END_SIGNATURE) <= len(rest) - zipspec.END.size:
+        text = (
+            f"Another archive's end follows its own, {phrasing.size(len(rest))} later, as when two "
+            "saves go into one file. torch.load fails on that, or reads only the first."
+        )
+        survey.problems.append(Problem("corrupt-file", text))
+    else:
+        survey.remarks.append(
+            f"It has {phrasing.size(len(rest))} after its end, which torch skips."
+        )
 
 
 def _remark_on_mmap(survey: Survey) -> None:

@@ -15,6 +15,7 @@ from suresave.repair.shard_reports import verify_shards
 from suresave.repair.survey import Problem
 from suresave.repair.surveying import problem_of
 from suresave.repair.verdicts import Verdict, verify_file
+from suresave.storage import failed_saves
 from suresave.storage.reading import Reader
 
 FOLDER_FORMAT = "directory"
@@ -59,6 +60,8 @@ def _under(top: str) -> Iterator[str | Verdict]:
             with os.scandir(path) as listing:
                 # Hidden ones are caches, and the temporary files of saves under way.
                 entries = [entry for entry in listing if not entry.name.startswith(".")]
+            failed = failed_saves.found_in(path)  # which say that they are no checkpoints
+            entries = [entry for entry in entries if entry.path not in failed]
         except OSError as error:
             yield Verdict.failing(path, FOLDER_FORMAT, [problem_of(error)])
             continue

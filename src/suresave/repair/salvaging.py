@@ -31,6 +31,7 @@ class Salvage:
     nbytes: int
     lost_are_left_out: bool  # else None stands in their place
     warnings: list[str]
+    trailing_bytes: int  # of the original, which are no part of its archive
 
 
 def salvage(
@@ -79,6 +80,7 @@ def salvage(
         nbytes=payload.nbytes,
         lost_are_left_out=to_safetensors,
         warnings=warnings,
+        trailing_bytes=survey.trailing_bytes,
     )
 
 

@@ -63,6 +63,7 @@ class Survey:
     damage: dict[str, Damage] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)  # of the file as a whole
     remarks: list[str] = field(default_factory=list)  # about a file that may well be sound
+    trailing_bytes: int = 0  # after an archive's end, where a second save may be
     byteorder: bytes = b"little"
     manifest: bytes | None = None
     label: bytes | None = None  # of a Checkpointer's file

@@ -51,6 +51,9 @@ def verify_file(path: str, stages: Stages = no_progress) -> Verdict:
     if problems := problems_of(survey):
         can_salvage = survey.pickle is not None and survey.format != "torchscript"
         return replace(Verdict.failing(path, survey.format, problems), can_salvage=can_salvage)
+    if survey.format == "zip" and path.endswith(".safetensors"):
+        text = "It is a whole torch archive, but loaders take this name for safetensors. Rename it."
+        return Verdict.failing(path, survey.format, [Problem("not-a-checkpoint", text)])
     checked = survey.format in ("zip", "torchscript") and survey.has_all_checksums
     return Verdict(path, survey.format, "ok" if checked else "unverified", None, survey.remarks)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-State = Literal["writing", "waiting for room"]
+State = Literal["writing", "waiting for room", "waiting for the device"]
 
 _states: dict[object, State] = {}
 if hasattr(os, "register_at_fork"):
@@ -22,7 +22,14 @@ def doing(state: State) -> Iterator[None]:
         _states.pop(token, None)
 
 
-def current() -> State | None:
+def current() -> Literal["writing", "waiting for room"] | None:
     """None if no save is going on. A pause for room counts only if nothing is being written."""
     states = set(_states.copy().values())
-    return "writing" if "writing" in states else next(iter(states), None)
+    if states - {"waiting for room"}:
+        return "writing"
+    return "waiting for room" if states else None
+
+
+def device_waits() -> set[object]:
+    """A token for each copy from a device that a save is waiting for."""
+    return {token for token, state in _states.copy().items() if state == "waiting for the device"}

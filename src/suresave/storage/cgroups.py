@@ -10,14 +10,22 @@ from typing import NamedTuple
 class _Version(NamedTuple):
     limit_files: tuple[str, ...]
     usage_file: str
-    reclaimable_field: str
+    cache_fields: tuple[str, ...]  # the page cache, which the kernel reclaims before it kills
     events_file: str
 
 
 _V1 = _Version(
-    ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file", "memory.oom_control"
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+    "memory.oom_control",
 )
-_V2 = _Version(("memory.max", "memory.high"), "memory.current", "inactive_file", "memory.events")
+_V2 = _Version(
+    ("memory.max", "memory.high"),
+    "memory.current",
+    ("inactive_file", "active_file"),
+    "memory.events",
+)
 
 
 def free_bytes(process: Path) -> int | None:
@@ -65,5 +73,5 @@ def _rooms(folder: Path, version: _Version) -> list[int]:
         fields = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
     except OSError:  # the root group, or one without the memory controller
         return []
-    used -= int(fields.get(version.reclaimable_field, 0))
+    used -= sum(int(fields.get(name, 0)) for name in version.cache_fields)
     return [int(limit) - used for limit in limits if limit != "max"]

@@ -3,28 +3,34 @@
 import math
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from suresave import notices, phrasing
+from suresave import notices, phrasing, signals
 from suresave.errors import CheckpointError, StorageError
 from suresave.storage import (
     activity,
     explanations,
+    failed_saves,
     faults,
     in_place,
+    rescue,
     size_limits,
     space,
     targets,
     volumes,
 )
 from suresave.storage.explanations import Explanation
-from suresave.storage.replacement import Replacement
+from suresave.storage.replacement import Replacement, require_renames, try_a_rename
 from suresave.storage.stream import Contents
 from suresave.storage.system import system
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget, StreamTarget, Target
 
 _RETRY_PAUSES_SECONDS = (0.1, 0.5, 2.0)
 _REMINDER_SECONDS = 600
+NO_FLUSH = "its file system cannot be told to flush"
+HELD = "the program has it open, and a rename would leave that handle on the old contents"
+_UPLOAD_BYTES = 1_000_000  # from which a file is worth asking first whether it can be renamed
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,19 @@ class Policy:
     # Succeed wherever a stock overwrite would, even if that cannot be atomic.
     may_overwrite: bool = False
     flush: bool = True
+    # Is told the path and the reason before the previous file is touched.
+    before_overwrite: Callable[[str, str], None] = lambda shown, reason: None
+    ends_pause: Callable[[], bool] = signals.got_sigterm
 
 
 @dataclass
 class Outcome:
     warnings: list[str] = field(default_factory=list)
-    atomic: bool = False
+    flaw: str = ""  # why a crash or a power cut could have cost the file. Empty if it could not
+
+
+def not_atomic(reason: str) -> str:
+    return f"it was not atomic, as {reason}"
 
 
 def deliver(contents: Contents, target: Target, policy: Policy) -> Outcome:
@@ -47,16 +60,46 @@ def deliver(contents: Contents, target: Target, policy: Policy) -> Outcome:
     return _Delivery(contents, target, policy).run()
 
 
-def rehearse(nbytes: int, target: PathTarget) -> None:
+def rehearse(nbytes: int, target: PathTarget, *, rename: bool = False) -> None:
     """Reserve the room and release it again. Raises what a save would raise for want of it."""
     try:
         volumes.require_mounted(targets.real_path(target.folder))
+        if rename:
+            try_a_rename(target.folder)
         with size_limits.enforced(target.folder, nbytes), Replacement(target) as replacement:
             replacement.reserve(nbytes)
     except OSError as error:
         why = explanations.explain(error, target.shown, target.path, nbytes)
         message = _lines(why.headline, why.facts, why.advice)
         raise faults.as_checkpoint_error(error, message, target.shown) from error
+
+
+def why_overwrite(error: OSError, target: PathTarget, nbytes: int, created: bool) -> str | None:
+    """Why no sibling file can work where a stock overwrite may. None if that is not so."""
+    cause = faults.cause_of(error)
+    try:
+        previous = os.stat(target.path)
+    except OSError:
+        return "the file system refuses renames" if cause == "rename-refused" else None
+    if target.stock_renames:  # so it would fail too, and keep the previous file
+        return None
+    if system.is_mapped(previous):  # the tensors being saved may lie in that very file
+        return None
+    if volumes.kind_of(target.folder) == "fuse.fusefat":  # truncating damages its tables
+        return None
+    if cause == "permission-denied" and created:  # so it is not the folder that refuses
+        return None
+    if space.lacks_inodes(error, target.folder):
+        return "the disk has no inodes left"
+    if cause == "disk-full":
+        fits = explanations.holds_one_copy_only(target.path, nbytes)
+        return "the disk has room for one copy but not two" if fits else None
+    return {
+        "quota-exceeded": "the quota has no room for a second copy",
+        "permission-denied": "its folder is read-only",
+        "rename-refused": "the file system refuses to rename over it",
+        "file-locked": "another program has it open",
+    }.get(cause)
 
 
 class _Delivery:
@@ -68,6 +111,7 @@ class _Delivery:
         self._retry_pauses = iter(_RETRY_PAUSES_SECONDS)
         self._fate = ""  # of the previous file, if it is not simply unchanged
         self._has_failed = self._was_cut = False
+        self._rescue_path: str | None = None
         self._why: Explanation | None = None  # of the latest failure
         self._rescue_note: str | None = None
         self._next_notice = -math.inf
@@ -93,10 +137,18 @@ class _Delivery:
             self._outcome.warnings.append(
                 f"{self._target.shown} could not be saved at first. {self._rescue_note}"
             )
+        elif self._rescue_path is not None:  # it only bridged an overwrite
+            rescue.remove(self._rescue_path)
         return self._outcome
 
     def _attempt(self) -> None:
         contents, target, flush = self._contents, self._target, self._policy.flush
+        if not isinstance(target, PathTarget):
+            self._outcome.flaw = (
+                not_atomic("the file was already open, and so emptied")
+                if isinstance(target, OpenFileTarget)
+                else "its target is not a regular file"
+            )
         if isinstance(target, StreamTarget):
             return in_place.write_stream(contents, target.file)
         if isinstance(target, DeviceTarget):
@@ -109,6 +161,7 @@ class _Delivery:
             with size_limits.enforced(target.folder, contents.nbytes):
                 flushed = self._replace_or_overwrite(target)
         if flush and not flushed:
+            self._outcome.flaw = self._outcome.flaw or NO_FLUSH
             self._outcome.warnings.append(
                 f"The file system of {target.shown} cannot be told to flush, so a power cut soon "
                 "after a save may lose that save."
@@ -129,77 +182,73 @@ class _Delivery:
             )
 
     def _replace_or_overwrite(self, target: PathTarget) -> bool:
+        nbytes, may_overwrite = self._contents.nbytes, self._policy.may_overwrite
+        if may_overwrite and in_place.is_held(target) and self._contents.hold():
+            return self._overwrite(target, HELD, None)
         # A stock save pays no heed to a mount that misreports its free space.
-        replacement = Replacement(target, trust_free_space=not self._policy.may_overwrite)
+        replacement = Replacement(target, trust_free_space=not may_overwrite)
         try:
+            if nbytes >= _UPLOAD_BYTES:
+                require_renames(target.folder)
             with replacement:
-                replacement.reserve(self._contents.nbytes)
-                flushed = replacement.write(self._contents, flush=self._policy.flush)
-            self._outcome.atomic = not self._was_cut
-            if self._was_cut:
-                self._warn_not_atomic(target, "a first attempt cut the previous file short")
-            return flushed
+                replacement.reserve(nbytes)
+                return replacement.write(self._contents, flush=self._policy.flush)
         except OSError as error:
             if replacement.replaced:
                 self._fate = "The new file is in place, but may not outlast a power cut."
                 raise
-            reason = self._policy.may_overwrite and self._why_overwrite(
-                error, target, replacement.created
-            )
+            if self._has_made_room(error):
+                return self._replace_or_overwrite(target)
+            reason = may_overwrite and why_overwrite(error, target, nbytes, replacement.created)
             if not reason or not self._contents.hold():
                 raise
-            overwrite = in_place.Overwrite(
-                target, under_quota=faults.cause_of(error) == "quota-exceeded"
-            )
-            try:
-                flushed = overwrite.write(self._contents)
-            except OSError:
-                if not overwrite.began:
-                    raise error from None
+            return self._overwrite(target, reason, error)
+
+    def _overwrite(self, target: PathTarget, reason: str, error: OSError | None) -> bool:
+        """`error` is what ruled out a sibling, and the one to report if this is no better."""
+
+        def before_emptying() -> None:
+            if os.path.getsize(target.path) and not self._was_cut:
+                self._policy.before_overwrite(target.shown, reason)
+                if self._policy.rescue_dir is not None and self._rescue_path is None:
+                    self._bridge(self._policy.rescue_dir)
+
+        under_quota = error is not None and faults.cause_of(error) == "quota-exceeded"
+        overwrite = in_place.Overwrite(target, before_emptying, under_quota=under_quota)
+        try:
+            flushed = overwrite.write(self._contents)
+        except OSError:
+            if overwrite.began:
                 self._was_cut = True
+                self._outcome.flaw = not_atomic("a first attempt cut the previous file short")
                 self._fate = (
                     f"It was being overwritten in place, as {reason}, and is now cut short."
                 )
-                raise
-        self._warn_not_atomic(target, f"it was overwritten in place, as {reason}")
+            elif error is not None:
+                raise error from None
+            raise
+        self._outcome.flaw = not_atomic(reason)
         return flushed
 
-    def _warn_not_atomic(self, target: PathTarget, why: str) -> None:
-        self._outcome.warnings.append(
-            f"The save of {target.shown} was not atomic: {why}. "
-            "A crash during such a save loses the previous file."
-        )
+    def _bridge(self, folder: str) -> None:
+        """For the time in which the target holds no whole file."""
+        note = self._rescue(folder)
+        if self._rescue_path is None:
+            notices.warning(f"{self._target.shown} is overwritten all the same. {note}")
 
-    def _why_overwrite(self, error: OSError, target: PathTarget, created: bool) -> str | None:
-        """Why no sibling file can work where a stock overwrite may. None if that is not so."""
-        cause = faults.cause_of(error)
-        try:
-            previous = os.stat(target.path)
-        except OSError:
-            return "the file system refuses renames" if cause == "rename-refused" else None
-        if system.is_mapped(previous):  # the tensors being saved may lie in that very file
-            return None
-        if volumes.kind_of(target.folder) == "fuse.fusefat":  # truncating damages its tables
-            return None
-        if cause == "permission-denied" and created:  # so it is not the folder that refuses
-            return None
-        if space.lacks_inodes(error, target.folder):
-            return "the disk has no inodes left"
-        if cause == "disk-full":
-            fits = explanations.holds_one_copy_only(target.path, self._contents.nbytes)
-            return "the disk has room for one copy but not two" if fits else None
-        return {
-            "quota-exceeded": "the quota has no room for a second copy",
-            "permission-denied": "its folder is read-only",
-            "rename-refused": "the file system refuses to rename over it",
-            "file-locked": "another program has it open",
-        }.get(cause)
+    def _has_made_room(self, error: OSError) -> bool:
+        path, cause = self._target.path, faults.cause_of(error)
+        if not (path and cause in faults.NO_ROOM and self._contents.hold()):
+            return False
+        return failed_saves.give_way(os.path.dirname(path), self._contents.nbytes)
 
     def _prepare_another_attempt(self, error: OSError, attempt_seconds: float) -> bool:
         if not self._contents.hold():
             return False
         # What a stream has taken cannot be taken back.
         repeatable = isinstance(self._target, (PathTarget, OpenFileTarget))
+        if repeatable and self._has_made_room(error):
+            return True
         may_pass = faults.may_pass(error) or self._may_have_lost_a_race_for_room(error)
         if repeatable and may_pass and (pause := next(self._retry_pauses, None)):
             time.sleep(pause)
@@ -222,18 +271,17 @@ class _Delivery:
             return False
 
     def _rescue(self, folder: str) -> str:
-        name = os.path.basename(self._target.path or "checkpoint.pt")
-        path = os.path.join(folder, rescue_name(name))
-        try:
-            volumes.require_mounted(targets.real_path(folder))
-            os.makedirs(folder, exist_ok=True)
-            deliver(self._contents, targets.resolve_path(path), Policy())
-        except OSError as error:
-            return f"The rescue copy failed too: {str(error).splitlines()[0]}"
-        return f"A whole copy is at {path}."
+        if self._rescue_path is None:
+            try:
+                path = rescue.new_path(folder, self._target.path or "checkpoint.pt")
+                deliver(self._contents, targets.resolve_path(path), Policy())
+            except OSError as error:
+                return f"The rescue copy failed too: {str(error).splitlines()[0]}"
+            self._rescue_path = path
+        return f"A whole copy is at {self._rescue_path}."
 
     def _wait_for_room(self, error: OSError, attempt_seconds: float) -> bool:
-        if not self._policy.wait_seconds:
+        if not self._policy.wait_seconds or self._policy.ends_pause():
             return False
         folder, nbytes = os.path.dirname(self._target.path or ""), self._contents.nbytes
         spell = space.spell(folder, nbytes)
@@ -247,7 +295,7 @@ class _Delivery:
             notices.warning(self._message(error, f" The run then goes on by itself{limit}."))
         # An attempt that fails only in mid-write is costly, and fills the disk for everyone else.
         with activity.doing("waiting for room"):
-            spell.pause(folder, nbytes, at_least=2 * attempt_seconds, at_most=left)
+            spell.pause(folder, nbytes, 2 * attempt_seconds, left, self._policy.ends_pause)
         return True
 
     def _failure(self, error: OSError) -> StorageError:
@@ -255,7 +303,11 @@ class _Delivery:
         if self._policy.wait_seconds and faults.cause_of(error) in faults.NO_ROOM:
             budget = phrasing.duration(self._policy.wait_seconds)
             ending = f" The time to wait for room ({budget}) is used up."
-        return faults.as_checkpoint_error(error, self._message(error, ending), self._target.path)
+            if self._policy.ends_pause():
+                ending = " The run was told to stop (SIGTERM), so it does not wait for room."
+        failure = faults.as_checkpoint_error(error, self._message(error, ending), self._target.path)
+        failure._is_rescued = self._rescue_path is not None
+        return failure
 
     def _explain(self, error: OSError) -> Explanation:
         if self._why is None:
@@ -273,12 +325,6 @@ class _Delivery:
                 ": the previous file is unchanged." if os.path.isfile(target.path) else "."
             )
         return _lines(why.headline, why.facts, fate, self._rescue_note, why.advice + ending)
-
-
-def rescue_name(name: str) -> str:
-    """A name that no other copy has, and that no one takes for the save itself."""
-    stem, suffix = os.path.splitext(name)
-    return f"{stem[:150]}.rescued-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}{suffix}"
 
 
 def _lines(*lines: str | None) -> str:

@@ -21,6 +21,7 @@ _ADVICE: dict[Cause, str] = {
     "rename-refused": "Save elsewhere. In a container, mount the folder and not the file.",
     "storage-lost": "Check the mount, the cable and the system's log, or save to another disk.",
     "host-memory": "Free some memory.",
+    "unclassified": "Go by the system's words: suresave knows no more about this error.",
 }
 
 

@@ -9,6 +9,7 @@ from suresave.errors import (
     PermissionDeniedError,
     PipeClosedError,
     StorageError,
+    also,
 )
 
 NO_ROOM: frozenset[Cause] = frozenset({"disk-full", "quota-exceeded"})
@@ -26,10 +27,18 @@ _BY_ERRNO: dict[int | None, Cause] = {
     errno.ENAMETOOLONG: "bad-path",
     errno.ELOOP: "bad-path",
     errno.EILSEQ: "bad-path",
+    errno.EEXIST: "bad-path",
     errno.EBUSY: "file-locked",
     errno.ETXTBSY: "file-locked",
     errno.ENOMEM: "host-memory",
 }
+_STORAGE_LOST = (
+    "EIO", "ESTALE", "ENODEV", "ENXIO", "ENOMEDIUM", "EUCLEAN", "EBADMSG", "EREMOTEIO", "EPIPE",
+    "ESPIPE",  # from a cloud drive, after a write that it has lost
+    "ENOTCONN", "ETIMEDOUT", "ECONNABORTED", "ECONNREFUSED", "ECONNRESET", "ESHUTDOWN", "ENOLINK",
+    "ECOMM", "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETRESET", "ENETUNREACH",
+)  # fmt: skip
+_BY_ERRNO |= {getattr(errno, n): "storage-lost" for n in _STORAGE_LOST if hasattr(errno, n)}
 _BY_WINERROR: dict[int | None, Cause] = {
     32: "file-locked",  # ERROR_SHARING_VIOLATION
     33: "file-locked",  # ERROR_LOCK_VIOLATION
@@ -40,8 +49,17 @@ _BY_WINERROR: dict[int | None, Cause] = {
     1295: "quota-exceeded",  # ERROR_DISK_QUOTA_EXCEEDED
     1816: "quota-exceeded",  # ERROR_NOT_ENOUGH_QUOTA, as network shares report it
     21: "storage-lost",  # ERROR_NOT_READY
+    23: "storage-lost",  # ERROR_CRC
+    29: "storage-lost",  # ERROR_WRITE_FAULT
     53: "storage-lost",  # ERROR_BAD_NETPATH
+    55: "storage-lost",  # ERROR_DEV_NOT_EXIST
+    59: "storage-lost",  # ERROR_UNEXP_NET_ERR
     64: "storage-lost",  # ERROR_NETNAME_DELETED
+    121: "storage-lost",  # ERROR_SEM_TIMEOUT
+    433: "storage-lost",  # ERROR_NO_SUCH_DEVICE
+    483: "storage-lost",  # ERROR_DEVICE_HARDWARE_ERROR
+    1117: "storage-lost",  # ERROR_IO_DEVICE
+    1167: "storage-lost",  # ERROR_DEVICE_NOT_CONNECTED
     123: "bad-path",  # ERROR_INVALID_NAME
     206: "bad-path",  # ERROR_FILENAME_EXCED_RANGE
 }
@@ -85,18 +103,20 @@ def cause_of(error: OSError) -> Cause:
         return "rename-refused"
     if isinstance(error, FileHeld):
         return "file-locked"
-    if cause := _BY_WINERROR.get(getattr(error, "winerror", None)):
+    winerror = getattr(error, "winerror", None)
+    if cause := _BY_WINERROR.get(winerror):
         return cause
-    if error.errno == errno.EINVAL and error.filename is not None:
+    # Python gives EINVAL for each Windows code that it does not know.
+    if error.errno == errno.EINVAL and error.filename is not None and winerror is None:
         return "bad-path"  # how FAT and SMB refuse a character in a name
-    return _BY_ERRNO.get(error.errno, "storage-lost")
+    return _BY_ERRNO.get(error.errno, "unclassified")
 
 
 def may_pass(error: OSError) -> bool:
     """Whether writing the whole file again, a moment later, may work."""
     if isinstance(error, FileHeld):  # the rename has been waited for already
         return False
-    return cause_of(error) in ("storage-lost", "file-locked")
+    return cause_of(error) in ("storage-lost", "file-locked", "unclassified")
 
 
 def of_rename(error: OSError) -> OSError:
@@ -119,4 +139,4 @@ def of_rename(error: OSError) -> OSError:
 def as_checkpoint_error(error: OSError, message: str, path: str | None) -> StorageError:
     raised = _CLASSES.get(error.errno, StorageError)(cause_of(error), message)
     raised.errno, raised.strerror, raised.filename = error.errno, error.strerror, path
-    return raised
+    return also(raised, type(OSError(error.errno, error.strerror)))

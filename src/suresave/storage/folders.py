@@ -7,12 +7,12 @@ ends up at `home/a/b`.
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from suresave.storage import temporaries
 from suresave.storage.portable import UNSUPPORTED
-from suresave.storage.replacement import replace_patiently
+from suresave.storage.replacement import inherit, replace_patiently
 from suresave.storage.system import system
 
 _able_to_move: set[str] = set()
@@ -22,12 +22,11 @@ def create_staging(home: str, relative: str) -> str:
     """Raises OSError where a folder cannot be staged and then moved to `relative`."""
     target = os.path.normpath(os.path.join(home, relative))
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    temporaries.sweep(home)
-    staging = temporaries.new_path(home)
+    staging = temporaries.new_path(home, temporaries.STAGED_SUFFIX)
     os.mkdir(staging)
     try:
         _require_one_mount(staging, target if os.path.isdir(target) else os.path.dirname(target))
-        _try_a_move(staging)
+        _try_a_move(home)
         os.makedirs(os.path.join(staging, relative), exist_ok=True)
     except OSError:
         discard(staging)
@@ -62,8 +61,8 @@ def flush_tree(staging: str) -> None:
         system.flush_folder(folder)
 
 
-def flush_file(path: str) -> None:
-    """For a file that has not come down the write path."""
+def flush_file(path: str) -> bool:
+    """For a file that has not come down the write path. False if there is no way to."""
     # Windows flushes only a writable handle, and some cloud drives open no file twice for writing.
     fd = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
@@ -71,24 +70,30 @@ def flush_file(path: str) -> None:
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
+        return False
     finally:
         os.close(fd)
+    return True
 
 
-def commit(staging: str, relative: str) -> None:
+def commit(staging: str, relative: str, before_merging: Callable[[], None] = lambda: None) -> None:
     """Move a flushed staging folder's contents into place, and make that durable.
 
     The folder at `relative` appears in one step. One that is there already keeps the files that
     have no successor, as when a trainer writes into it. After an error it may be called again.
+    `before_merging` is called where its files have to be moved in one by one instead.
     """
     home = os.path.dirname(staging)
-    ready = staging.removesuffix(".tmp") + temporaries.READY_SUFFIX
+    ready = staging.removesuffix(temporaries.STAGED_SUFFIX) + temporaries.READY_SUFFIX
     if not os.path.isdir(ready):
         os.stat(staging)  # a cleaner may have taken it
+        _inherit_all(staging, home)
         if relative != os.curdir:
             _move_whole(staging, home, relative)
         if not any(names for _, _, names in os.walk(staging)):
             return discard(staging)
+        if relative == os.curdir or os.path.isdir(os.path.join(staging, relative)):
+            before_merging()
         # From here on a kill leaves a folder that `finish_commits` moves the rest of.
         if not _rename(staging, ready):
             ready = staging
@@ -99,7 +104,7 @@ def commit(staging: str, relative: str) -> None:
 
 def claim(staging: str) -> str | None:
     """Take a staging folder over, under a new name. None if it is gone or another took it."""
-    claimed = temporaries.new_path(os.path.dirname(staging))
+    claimed = temporaries.new_path(os.path.dirname(staging), temporaries.STAGED_SUFFIX)
     return claimed if _rename(staging, claimed) else None
 
 
@@ -120,6 +125,16 @@ def names_in(folder: str) -> list[str]:
 def discard(staging: str) -> None:
     with suppress(OSError):  # which even so escapes on FUSE, when two ranks delete one folder
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def delete(path: str) -> None:
+    """Out of sight first, so that a kill leaves no half of a checkpoint under its name."""
+    hidden = temporaries.new_path(home := os.path.dirname(path))
+    with suppress(OSError):
+        _try_a_move(home)
+        os.rename(path, hidden)
+        path = hidden
+    shutil.rmtree(path)
 
 
 def tree_bytes(path: str) -> int:
@@ -145,22 +160,29 @@ def _require_one_mount(staging: str, destination: str) -> None:
         raise OSError(errno.EXDEV, "it is a mount of its own")
 
 
-def _try_a_move(staging: str) -> None:
+def _try_a_move(home: str) -> None:
     """Some mounts rename only empty folders, and one FAT driver loses a renamed folder's files."""
-    home = os.path.dirname(staging)
     if home in _able_to_move:
         return
-    before, after = os.path.join(staging, "probe"), temporaries.new_path(home)
+    before, after = temporaries.new_path(home), temporaries.new_path(home)
     os.mkdir(before)
-    with open(os.path.join(before, "file"), "wb") as file:
-        file.write(b"\0")  # a cloud drive creates an empty file only later
     try:
+        with open(os.path.join(before, "file"), "wb") as file:
+            file.write(b"\0")  # a cloud drive creates an empty file only later
         os.rename(before, after)
         if not os.listdir(after):
             raise OSError(errno.EIO, "its file system loses the files of a renamed folder")
     finally:
+        discard(before)
         discard(after)
     _able_to_move.add(home)
+
+
+def _inherit_all(staging: str, home: str) -> None:
+    for folder, _, names in os.walk(staging):
+        for new in (os.path.join(folder, name) for name in names):
+            if not os.path.islink(new):
+                inherit(os.path.join(home, os.path.relpath(new, staging)), new)
 
 
 def _move_whole(staging: str, home: str, relative: str) -> None:
@@ -199,7 +221,7 @@ def _exchange(source: str, target: str) -> bool:
         for name in _without_successor(target, source):
             # This fails for a folder, which is then left where it is by a merge.
             os.link(os.path.join(target, name), os.path.join(source, name), follow_symlinks=False)
-        shutil.copymode(target, source)
+        inherit(target, source)
         system.flush_folder(source)
         if _would_lose_files(target, source) or not system.exchange(source, target):
             return False

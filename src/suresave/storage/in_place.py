@@ -9,8 +9,11 @@ import io
 import os
 import select
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
+
+import psutil
 
 from suresave.storage import descriptors, size_limits, space
 from suresave.storage.buffers import CHUNK_BYTES
@@ -20,40 +23,90 @@ from suresave.storage.stream import Contents, stream
 from suresave.storage.system import system
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 
+_NEAREST_PARENTS = 2  # there may be a shell in between
 _PROOF_BYTES = 32 << 10  # more than the slack in a last block
 
 
-class Overwrite:
-    """One attempt to write over the target itself, which is left alone unless the new file fits."""
+def is_held(target: PathTarget) -> bool:
+    """Whether the program has the file open, and so expects the new contents behind its handle."""
+    try:
+        status = os.stat(target.path)
+    except OSError:
+        return False
+    if target.stock_renames or os.name == "nt" or not stat.S_ISREG(status.st_mode):
+        return False  # Windows refuses the rename, which tells the same
+    if system.is_open_here(status):
+        return not system.is_mapped(status)  # the tensors being saved may lie in that very file
+    if not status.st_size:  # a temporary file, which a parent may have made for its child to fill
+        with suppress(psutil.Error, OSError):
+            for parent in psutil.Process().parents()[:_NEAREST_PARENTS]:
+                if any(file.path == target.path for file in parent.open_files()):
+                    return True
+    return False
 
-    def __init__(self, target: PathTarget, *, under_quota: bool = False) -> None:
+
+class Overwrite:
+    """One attempt to write over the target itself, which is left alone unless the new file fits.
+
+    `before_emptying` is called when it is known to fit, while the previous file is still whole.
+    """
+
+    def __init__(
+        self, target: PathTarget, before_emptying: Callable[[], None], *, under_quota: bool = False
+    ) -> None:
         self._target = target
+        self._before_emptying = before_emptying
         self._under_quota = under_quota
         self.began = False
 
     def write(self, contents: Contents) -> bool:
         """Returns whether the file is known to be on the disk."""
-        folder = self._target.folder
-        fd = descriptors.open_for_writing(self._target.path, os.O_CREAT)
         try:
-            previous_bytes = os.fstat(fd).st_size
-            try:
-                space.reserve(fd, 0, contents.nbytes, folder, extend=False)
-                if self._under_quota:
-                    _prove_room(fd, previous_bytes, max(0, contents.nbytes - previous_bytes))
-            except OSError:
-                with suppress(OSError):
-                    os.ftruncate(fd, previous_bytes)  # frees what a failed reservation did claim
+            fd = self._open_reserved(contents.nbytes)
+        except OSError as error:
+            if self.began or error.errno not in {errno.EPERM, *UNSUPPORTED}:
                 raise
-            self.began = True
-            if previous_bytes or self._under_quota:
-                self._empty(fd, previous_bytes)
-                system.preallocate(fd, 0, contents.nbytes, extend=False)
+            fd = self._open_emptied(contents.nbytes)
+        try:
             flushed = _write_and_flush(contents, fd, 0)
         finally:
             descriptors.close(fd)
-        system.flush_folder(folder)
+        system.flush_folder(self._target.folder)
         return flushed
+
+    def _open_reserved(self, nbytes: int) -> int:
+        fd = descriptors.open_for_writing(self._target.path, os.O_CREAT)
+        try:
+            self._reserve_and_empty(fd, nbytes)
+        except BaseException:
+            descriptors.close(fd)
+            raise
+        return fd
+
+    def _open_emptied(self, nbytes: int) -> int:
+        """Mountpoint for S3 opens an existing file for writing only with O_TRUNC."""
+        if space.shows_less_than(self._target.folder, nbytes - os.path.getsize(self._target.path)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._before_emptying()
+        fd = descriptors.open_for_writing(self._target.path, os.O_CREAT | os.O_TRUNC)
+        self.began = True
+        return fd
+
+    def _reserve_and_empty(self, fd: int, nbytes: int) -> None:
+        previous_bytes = os.fstat(fd).st_size
+        try:
+            space.reserve(fd, 0, nbytes, self._target.folder, extend=False)
+            if self._under_quota:
+                _prove_room(fd, previous_bytes, max(0, nbytes - previous_bytes))
+            self._before_emptying()
+        except BaseException:
+            with suppress(OSError):
+                os.ftruncate(fd, previous_bytes)  # frees what the reservation did claim
+            raise
+        self.began = True
+        if previous_bytes or self._under_quota:
+            self._empty(fd, previous_bytes)
+            system.preallocate(fd, 0, nbytes, extend=False)
 
     def _empty(self, fd: int, previous_bytes: int) -> None:
         try:

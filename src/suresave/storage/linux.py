@@ -94,8 +94,11 @@ class Linux(Posix):
     def copy_permissions(self, path: str, status: os.stat_result, fd: int) -> None:
         super().copy_permissions(path, status, fd)
         with suppress(OSError):
-            acl = "system.posix_acl_access"
-            os.setxattr(fd, acl, os.getxattr(path, acl))
+            for name in os.listxattr(path):  # the ACL is one of them
+                # A write drops a file's capabilities, and the others there vouch for its contents.
+                if not name.startswith(("security.capability", "security.ima", "security.evm")):
+                    with suppress(OSError):
+                        os.setxattr(fd, name, os.getxattr(path, name))
 
     def is_mapped(self, status: os.stat_result) -> bool:
         try:

@@ -1,9 +1,11 @@
 """macOS: its own preallocation, and a flush that reaches past the drive's cache. See fcntl(2)."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import struct
+from contextlib import suppress
 
 from suresave.storage.portable import UNSUPPORTED
 from suresave.storage.posix import Posix
@@ -12,6 +14,7 @@ _F_PREALLOCATE = 42
 _F_FULLFSYNC = 51
 _F_ALLOCATEALL = 4
 _F_PEOFPOSMODE = 3
+_COPYFILE_ACL_AND_XATTR = 1 | 4
 _STAT_BLOCK_BYTES = 512
 _FSTORE = struct.Struct("Iiqqq")  # flags, position mode, offset, length, bytes allocated
 
@@ -32,6 +35,11 @@ class MacOS(Posix):
                 raise
             return False
         return True
+
+    def copy_permissions(self, path: str, status: os.stat_result, fd: int) -> None:
+        super().copy_permissions(path, status, fd)
+        with suppress(OSError, AttributeError), open(path, "rb") as old:
+            ctypes.CDLL(None).fcopyfile(old.fileno(), fd, None, _COPYFILE_ACL_AND_XATTR)
 
     def flush_file(self, fd: int) -> None:
         try:

@@ -1,6 +1,8 @@
 """How much host memory is really free."""
 
 import os
+import re
+import sys
 
 import psutil
 
@@ -27,11 +29,41 @@ def is_starved() -> bool:
 
 
 def local_rank_count() -> int:
-    """How many ranks on this machine may be about to claim the same free memory."""
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
-        if (value := os.environ.get(name, "")).isdecimal():
-            return max(1, int(value))
-    return 1
+    """How many ranks on this machine may be about to claim the same free memory.
+
+    In doubt it errs high, which only makes a background save block for longer.
+    """
+    if count := _number_in("LOCAL_WORLD_SIZE", "LOCAL_SIZE"):  # torchrun, DeepSpeed
+        return count
+    ranks = _world_size()
+    tasks_here = _number_in("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS") or _slurm_tasks_here()
+    if tasks_here:  # each of which may have started several ranks
+        tasks = _number_in("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS") or ranks
+        return tasks_here * -(-ranks // tasks)
+    # mp.spawn and Lightning do not say. They start a rank for each GPU that they see.
+    cuda = sys.modules.get("torch.cuda")
+    gpus: int = cuda.device_count() if cuda and cuda.is_initialized() else 0
+    return min(ranks, gpus) if gpus > 1 else ranks
+
+
+def _world_size() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return _number_in("WORLD_SIZE") or 1
+
+
+def _slurm_tasks_here() -> int:
+    """The most on any node, from a list such as "4(x2),3"."""
+    for name in ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
+        if counts := re.findall(r"(?:^|,)(\d+)", os.environ.get(name, "")):
+            return max(map(int, counts))
+    return 0
+
+
+def _number_in(*variables: str) -> int:
+    values = (os.environ.get(name, "") for name in variables)
+    return next((int(value) for value in values if value.isdecimal()), 0)
 
 
 def usable_cpu_count() -> int:

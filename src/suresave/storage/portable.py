@@ -67,12 +67,16 @@ class Portable:
         return False
 
     def copy_permissions(self, path: str, status: os.stat_result, fd: int) -> None:
-        """Give the open file the mode and owner of the one at `path`, as far as allowed."""
+        """Give the open file the mode, owner and extended attributes of the one at `path`."""
 
     def mark_live(self, fd: int) -> None:
         """Show other processes that this file has a live writer, for as long as it is open."""
 
     def is_marked_live(self, path: str) -> bool:
+        return False
+
+    def is_open_here(self, status: os.stat_result) -> bool:
+        """Whether this process has a handle on the file that a rename would leave behind."""
         return False
 
     def is_mapped(self, status: os.stat_result) -> bool:

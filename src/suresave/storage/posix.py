@@ -48,5 +48,13 @@ class Posix(Portable):
             os.close(fd)
         return False
 
+    def is_open_here(self, status: os.stat_result) -> bool:
+        with suppress(OSError):
+            for name in os.listdir("/dev/fd"):
+                with suppress(OSError):
+                    if os.path.samestat(os.fstat(int(name)), status):
+                        return True
+        return False
+
     def map_memory(self, nbytes: int, *, scratch: bool) -> mmap.mmap:
         return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -21,6 +21,7 @@ _ANY_FAILED_WRITE = (errno.EIO, errno.EPERM, errno.ESPIPE)
 _awkward_folders: set[str] = set()
 # Temporary files whose mount was away when they were to go. No sweep takes a live writer's.
 _undeleted: set[str] = set()
+_renames: dict[str, OSError | None] = {}  # by folder, why it has none at all
 
 
 class Replacement:
@@ -50,7 +51,7 @@ class Replacement:
 
     def reserve(self, nbytes: int) -> None:
         folder = self._target.folder
-        previous = writable_status(self._target.path)
+        previous = _replaceable_status(self._target)
         temporaries.sweep(folder)
         for path in _undeleted.copy():
             # Also in the folders beside it, as each save of shards has its own.
@@ -122,6 +123,53 @@ class Replacement:
         fd, self._fd = self._fd, None
         if fd is not None:
             descriptors.close(fd)
+
+
+def _replaceable_status(target: PathTarget) -> os.stat_result | None:
+    if not target.stock_renames:
+        return writable_status(target.path)
+    with suppress(FileNotFoundError):
+        if stat.S_ISREG((status := os.lstat(target.path)).st_mode):
+            return status
+    return None
+
+
+def inherit(old: str, new: str) -> None:
+    """Give a file or a folder the permissions and attributes that an overwrite would have kept."""
+    with suppress(OSError):  # there is no old one, or this is Windows and a folder
+        status, fd = os.stat(old), os.open(new, os.O_RDONLY)
+        try:
+            system.copy_permissions(old, status, fd)
+        finally:
+            os.close(fd)
+
+
+def try_a_rename(folder: str) -> None:
+    """Raises `RenameRefused` where no file can be renamed, as on Mountpoint for S3."""
+    before, after = temporaries.new_path(folder), temporaries.new_path(folder)
+    try:
+        with open(before, "xb") as file:
+            file.write(b"\0")  # a cloud drive creates an empty file only later
+        replace_patiently(before, after)
+    except faults.RenameRefused:
+        raise
+    except OSError:  # a save will meet it too, and has the words for it
+        pass
+    finally:
+        _delete(before if os.path.lexists(before) else after)
+
+
+def require_renames(folder: str) -> None:
+    """Asked before a large file is written: such a mount would upload it, and may not delete it."""
+    if folder not in _renames and os.path.isdir(folder):
+        _renames[folder] = None
+        try:
+            if volumes.kind_of(folder) == "fuse":  # a driver that does not give its name
+                try_a_rename(folder)
+        except faults.RenameRefused as refusal:
+            _renames[folder] = refusal.with_traceback(None)
+    if known := _renames.get(folder):
+        raise faults.RenameRefused(known.errno, known.strerror)
 
 
 def writable_status(path: str) -> os.stat_result | None:

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from suresave.storage import faults
@@ -57,13 +58,15 @@ class Spell:
     needed_bytes: int
     waited_seconds: float = 0
 
-    def pause(self, folder: str, nbytes: int, at_least: float, at_most: float) -> None:
+    def pause(
+        self, folder: str, nbytes: int, at_least: float, at_most: float, is_over: Callable[[], bool]
+    ) -> None:
         """Sleep until there may be room for `nbytes`."""
         began = time.monotonic()
         free_before = free_bytes(folder) or 0
         at_most = min(at_most, max(at_least, _BLIND_ATTEMPT_SECONDS))
         try:
-            while (waited := time.monotonic() - began) < at_most:
+            while (waited := time.monotonic() - began) < at_most and not is_over():
                 time.sleep(min(_POLL_SECONDS, at_most - waited))
                 free = free_bytes(folder) or 0
                 if waited >= at_least and (free >= nbytes or free > free_before):

@@ -25,6 +25,9 @@ _TRANSPARENT_WRAPPERS = {
 class PathTarget:
     shown: str  # as the caller spelt it
     path: str  # absolute, with links followed, so that a link's target is replaced and not the link
+    # The library whose save this is renames its own file into place. It thereby keeps the old one
+    # on a full disk, and heeds neither its mode nor the handles on it.
+    stock_renames: bool = False
 
     @property
     def folder(self) -> str:
@@ -114,6 +117,12 @@ def resolve_path(path: Any) -> PathTarget | DeviceTarget:
         return PathTarget(shown, real_path(shown))
     except OSError as error:
         raise _bad_path(f"Cannot save {shown}: the working directory is gone.") from error
+
+
+def in_place_of_link(path: str) -> PathTarget:
+    """A target that replaces a link, and not the checkpoint to which that still leads."""
+    folder, name = os.path.split(os.path.abspath(path))
+    return PathTarget(path, os.path.join(real_path(folder), name))
 
 
 def real_path(path: str) -> str:

@@ -17,7 +17,10 @@ from suresave.storage.system import system
 PREFIX = ".suresave-"  # of everything hidden that is not finished
 # The target's name is no part of it: it may be as long as a name can be, and a trainer that looks
 # for its checkpoints by prefix must not find this file.
-_NAME = re.compile(r"\.suresave-([0-9a-f]{8})-(\d{1,9})-(\d{1,12})-[0-9a-f]{8}(\.tmp|\.ready)")
+_NAME = re.compile(
+    r"\.suresave-([0-9a-f]{8})-(\d{1,9})-(\d{1,12})-[0-9a-f]{8}(\.tmp|\.staged|\.ready)"
+)
+STAGED_SUFFIX = ".staged"  # of a folder that a trainer writes into. It may hold whole files
 READY_SUFFIX = ".ready"  # of a staging folder that is whole, and is being moved into place
 _CLOCK_SLACK_SECONDS = 2
 # Another machine's processes cannot be seen, and on some mounts neither can its locks.
@@ -28,9 +31,9 @@ _CROWDED_INTERVAL_SECONDS = 60
 _crowded_until: dict[str, float] = {}
 
 
-def new_path(folder: str) -> str:
+def new_path(folder: str, suffix: str = ".tmp") -> str:
     pid = os.getpid()
-    name = f"{PREFIX}{_host_tag()}-{pid}-{_own_start_time(pid)}-{os.urandom(4).hex()}.tmp"
+    name = f"{PREFIX}{_host_tag()}-{pid}-{_own_start_time(pid)}-{os.urandom(4).hex()}{suffix}"
     return system.native_path(os.path.join(folder, name))
 
 
@@ -45,7 +48,7 @@ def sweep(folder: str) -> None:
         return
     if len(names) > _CROWDED_ENTRIES:
         _crowded_until[folder] = time.monotonic() + _CROWDED_INTERVAL_SECONDS
-    for path in _abandoned(folder, names):
+    for path in _abandoned(folder, names, ".tmp"):
         with suppress(OSError):
             if os.path.isdir(path) and not os.path.islink(path):
                 shutil.rmtree(path)
@@ -58,11 +61,19 @@ def ready_folders(folder: str, names: list[str]) -> list[str]:
     return [os.path.join(folder, match[0]) for match in matches if match[4] == READY_SUFFIX]
 
 
-def _abandoned(folder: str, names: list[str]) -> Iterator[str]:
+def abandoned_stagings(folder: str) -> list[str]:
+    """The oldest comes first."""
+    try:
+        return sorted(_abandoned(folder, os.listdir(folder), STAGED_SUFFIX), key=os.path.getmtime)
+    except OSError:
+        return []
+
+
+def _abandoned(folder: str, names: list[str], suffix: str) -> Iterator[str]:
     for match in filter(None, map(_NAME.fullmatch, names)):
         path = system.native_path(os.path.join(folder, match[0]))
         with suppress(OSError):
-            if match[4] == ".tmp" and _is_abandoned(path, match[1], int(match[2]), int(match[3])):
+            if match[4] == suffix and _is_abandoned(path, match[1], int(match[2]), int(match[3])):
                 yield path
 
 

@@ -1,6 +1,7 @@
 """Windows: its rules for names, held files, its reservation, and a written-through rename."""
 
 import ctypes
+import errno
 import os
 import sys
 import time
@@ -25,6 +26,7 @@ _FILE_ALLOCATION_INFO = 5
 _MOVEFILE_REPLACE_EXISTING = 1
 _MOVEFILE_WRITE_THROUGH = 8
 _NO_ROOM = {39, 112, 223, 1295}  # the disk is full (twice), the file too large, the quota used up
+_NO_FLUSH = {1, 50, 120}  # an invalid function, not supported, not implemented
 _FORBIDDEN = '<>:"|?*'
 _LONG_PREFIX, _DEVICE_PREFIX = "\\\\?\\", "\\\\.\\"
 _LONGEST_NAME_CHARS = 255
@@ -39,6 +41,7 @@ _kernel32.CreateFileW.argtypes = [
     wintypes.DWORD, wintypes.DWORD, wintypes.HANDLE,
 ]  # fmt: skip
 _kernel32.CreateFileW.restype = wintypes.HANDLE
+_kernel32.FlushFileBuffers.argtypes = [wintypes.HANDLE]
 _kernel32.MoveFileExW.argtypes = [wintypes.LPCWSTR, wintypes.LPCWSTR, wintypes.DWORD]
 
 
@@ -97,6 +100,17 @@ class Windows(Portable):
         if (code := ctypes.get_last_error()) in _NO_ROOM:
             raise ctypes.WinError(code)
         return False
+
+    def flush_file(self, fd: int) -> None:
+        # Not os.fsync: the C runtime reports every failure of this call as EBADF.
+        if _kernel32.FlushFileBuffers(msvcrt.get_osfhandle(fd)):
+            return
+        error = ctypes.WinError(code := ctypes.get_last_error())
+        if code in _NO_FLUSH:
+            error.errno = errno.ENOTSUP
+        elif error.errno == errno.EINVAL:  # Python's word for an unknown code; ours for no flush
+            error.errno = errno.EIO
+        raise error
 
     def replace(self, source: str, target: str) -> None:
         # A folder cannot be flushed here, so the rename itself has to reach the disk.

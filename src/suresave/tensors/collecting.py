@@ -58,6 +58,7 @@ class Collector:
         self.has_empty_vectors = False
         self._known: dict[int, tuple[str, torch.dtype]] = {}
         self._locations: dict[torch.device, str] = {}
+        self._shortcuts = _COMMON_DTYPES if private.reduces_tensors_as_usual() else {}
 
     def persistent_id(self, value: Any) -> tuple[object, ...] | None:
         kind = type(value)
@@ -70,7 +71,7 @@ class Collector:
         return None
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and (common := _COMMON_DTYPES.get(value.dtype)):
+        if type(value) is torch.Tensor and (common := self._shortcuts.get(value.dtype)):
             if _is_ordinary(value):
                 return self._reduce(value, *common)
         elif not issubclass(type(value), torch.Tensor):

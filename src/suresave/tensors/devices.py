@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from suresave.storage import activity
 from suresave.storage.buffers import Buffer
+
+_MOST_STORAGES_ON_HOST = 4  # those of which only some chunks are copied so far
 
 
 class Piece(NamedTuple):
@@ -31,19 +34,35 @@ class PinnedBuffer(Buffer):
 
 
 class Lane:
-    """The way out of any device: plain copies, one at a time. Make it on the caller's thread."""
+    """The way out of any device, as torch.save takes it. Make it on the caller's thread.
+
+    It copies a whole storage at a time, as not every back end heeds the offsets of a copy: MPS
+    before torch 2.1.1 ignores the destination's (pytorch#109557).
+    """
 
     _one_at_a_time = threading.RLock()  # not every back end is thread-safe
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._on_host: dict[int, torch.UntypedStorage] = {}
+        self._bytes_left: dict[int, int] = {}
         # Other threads have other streams, which would not wait for the caller's work.
         if synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
             synchronize(*(() if device.type == "mps" else (device,)))
 
     def copy(self, buffer: Buffer, pieces: Sequence[Piece], *, wait: bool) -> None:
-        with self._one_at_a_time:
-            _copy_pieces(buffer, pieces, non_blocking=False)
+        with self._one_at_a_time, activity.doing("waiting for the device"):
+            for storage, storage_offset, buffer_offset, nbytes in pieces:
+                key = id(storage)
+                if key not in self._on_host:
+                    while len(self._on_host) >= _MOST_STORAGES_ON_HOST:
+                        del self._on_host[next(iter(self._on_host))]
+                    self._on_host[key], self._bytes_left[key] = _to_host(storage), storage.nbytes()
+                source = self._on_host[key].data_ptr() + storage_offset
+                ctypes.memmove(buffer.address + buffer_offset, source, nbytes)
+                self._bytes_left[key] -= nbytes
+                if self._bytes_left[key] <= 0:
+                    del self._on_host[key]
 
     def fence(self) -> None:
         """Make the caller's further work on the device wait for the copies that are queued."""
@@ -63,7 +82,11 @@ class CudaLane(Lane):
 
     def copy(self, buffer: Buffer, pieces: Sequence[Piece], *, wait: bool) -> None:
         # A new thread is on device 0, and must not make a context there.
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+        with (
+            torch.cuda.device(self.device),
+            torch.cuda.stream(self._stream),
+            activity.doing("waiting for the device"),
+        ):
             self._stream.wait_event(self._caller_done)
             try:
                 _copy_pieces(buffer, pieces, non_blocking=isinstance(buffer, PinnedBuffer))
@@ -77,7 +100,7 @@ class CudaLane(Lane):
 
     def drain(self) -> None:
         if self._fenced is not None:
-            with torch.cuda.device(self.device):
+            with torch.cuda.device(self.device), activity.doing("waiting for the device"):
                 self._fenced.synchronize()
 
     def _mark(self) -> Any:
@@ -103,6 +126,10 @@ def pinned_buffer(nbytes: int) -> Buffer:
 def _side_stream(device: torch.device) -> Any:
     # One is enough, as copies to the host take turns on the bus anyway.
     return torch.cuda.Stream(device)
+
+
+def _to_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return storage.cpu()  # type: ignore[no-any-return]
 
 
 def _copy_pieces(buffer: Buffer, pieces: Sequence[Piece], *, non_blocking: bool) -> None:

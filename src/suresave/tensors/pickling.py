@@ -3,11 +3,19 @@
 import io
 import pickle
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from suresave.formats.manifest import Dropped
 from suresave.tensors import fallback, private
 from suresave.tensors.collecting import Collector
-from suresave.tensors.tracing import PROTOCOL, trace
+from suresave.tensors.tracing import PROTOCOL, Unsaveable, trace
+
+
+class Alteration(NamedTuple):
+    """A dropped value that is not incidental: the saved object or a module is changed by it."""
+
+    dropped: Dropped
+    stock_error: Exception  # what torch.save raises
 
 
 @dataclass
@@ -15,6 +23,7 @@ class Pickled:
     data: memoryview
     collector: Collector
     dropped: list[Dropped] = field(default_factory=list)
+    alteration: Alteration | None = None
 
 
 def pickle_state(state: object, *, drop: bool) -> Pickled:
@@ -25,11 +34,23 @@ def pickle_state(state: object, *, drop: bool) -> Pickled:
         return _pickle_quickly(state, new_collector())
     except MemoryError:
         raise
-    except Exception:
-        pass  # outside the handler, so that the error that names the value stands alone
-    output, collector = io.BytesIO(), new_collector()
-    dropped = trace(state, output, collector, drop=drop)
-    return Pickled(_contents(output), collector, dropped)
+    except Exception as error:
+        stock_error = error  # what follows is outside the handler, so that its error stands alone
+    try:
+        output, collector = io.BytesIO(), new_collector()
+        drops = trace(state, output, collector, drop=drop)
+        if not (drops or isinstance(stock_error, RecursionError)):
+            raise stock_error  # no value is to blame, so this is no fault of the state
+        stock_error.__traceback__ = None  # which leads to the frames that will hold it
+        altering = (Alteration(each.dropped, stock_error) for each in drops if each.alters)
+        dropped = [each.dropped for each in drops]
+        return Pickled(_contents(output), collector, dropped, next(altering, None))
+    except Unsaveable as problem:
+        if problem.cause == "unpicklable":
+            problem.stock_kind = type(stock_error)
+        raise
+    finally:
+        del stock_error  # a cycle through this frame would keep the state alive
 
 
 class _Pickler(pickle.Pickler):

@@ -7,12 +7,12 @@ from typing import Literal
 
 from suresave import phrasing
 from suresave.causes import SUMMARIES
-from suresave.errors import CheckpointError, UnpicklableError
+from suresave.errors import CheckpointError, UnpicklableError, also
 from suresave.formats import manifest
 from suresave.formats.archive_writer import TORCH_ALIGNMENT, ArchiveLayout
 from suresave.formats.manifest import Dropped
 from suresave.tensors import checks, private
-from suresave.tensors.pickling import pickle_state
+from suresave.tensors.pickling import Alteration, pickle_state
 from suresave.tensors.staging import Source, TensorPayload
 from suresave.tensors.tracing import Unsaveable
 
@@ -41,6 +41,7 @@ class Plan:
 class Prepared:
     plan: Plan
     payload: TensorPayload
+    alteration: Alteration | None = None
 
 
 def prepare(
@@ -87,14 +88,23 @@ def prepare(
     return Prepared(
         Plan(layout.nbytes, [value.key for value in dropped], warnings),
         TensorPayload(layout.nbytes, sources, layout.data_offsets, sizes, layout.framer),
+        pickled.alteration,
     )
 
 
 def unsaveable_error(problem: Unsaveable, shown: str) -> CheckpointError:
     kind = UnpicklableError if problem.cause == "unpicklable" else CheckpointError
-    return kind(
-        problem.cause,
-        f"Cannot save {shown}: {SUMMARIES[problem.cause]}.\n{problem}\nNothing was written.",
+    message = f"Cannot save {shown}: {SUMMARIES[problem.cause]}.\n{problem}\nNothing was written."
+    return also(kind(problem.cause, message), problem.stock_kind)
+
+
+def explain_alteration(alteration: Alteration, shown: str) -> str:
+    value = alteration.dropped
+    return (
+        f"Cannot save {shown}: {SUMMARIES['unpicklable']}.\n"
+        f"{value.key} ({value.type}) is refused: {phrasing.printable(value.reason)}\n"
+        "Leaving it out would change a model or the saved object itself, so nothing was written.\n"
+        "Save a state_dict() in its place, or define it at the top level of a module."
     )
 
 

@@ -4,6 +4,7 @@ A later torch may drop any of them. Pickling asks `lacking_for_pickling` first, 
 `ReaderRefused`, and each other function does without. tests/versions/ takes each name away in turn.
 """
 
+import copyreg
 import pickle
 import sys
 from collections.abc import Callable
@@ -33,6 +34,25 @@ def lacking_for_pickling() -> str | None:
 
 def rebuild_tensor_function() -> Callable[..., Any]:
     return torch._utils._rebuild_tensor_v2
+
+
+def reduces_tensors_as_usual() -> bool:
+    """False if the program has its own way to pickle a plain tensor."""
+    methods = (
+        getattr(torch.Tensor, name, None) for name in ("__reduce_ex__", "_reduce_ex_internal")
+    )
+    home = vars(sys.modules["torch._tensor"])
+    return torch.Tensor not in copyreg.dispatch_table and all(
+        getattr(method, "__globals__", None) is home for method in methods
+    )
+
+
+def change_count(tensor: torch.Tensor) -> int:
+    """Rises with most changes in place, but not with those through `.data` or a fused optimizer."""
+    try:
+        return int(tensor._version)
+    except (AttributeError, RuntimeError):  # an inference tensor keeps no count
+        return 0
 
 
 def storage_identity(storage: torch.UntypedStorage) -> int:
@@ -109,6 +129,12 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
             module = inner
         else:
             return module
+
+
+def loads_in_its_own_way(module: torch.nn.Module) -> bool:
+    home = getattr(getattr(module, "_load_from_state_dict", None), "__module__", "")
+    hooks = getattr(module, "_load_state_dict_pre_hooks", None)
+    return bool(hooks) or not home.startswith("torch.nn.modules.")
 
 
 def plain_key(key: str) -> str:

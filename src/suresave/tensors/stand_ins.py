@@ -1,13 +1,27 @@
 """What is saved in place of a value that cannot be pickled. A tensor is never lost by it."""
 
-from collections import deque
-from collections.abc import Iterator
+import argparse
+import dataclasses
+import functools
+import types
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from suresave.formats.manifest import SavedAs
 from suresave.tensors import private, walking
+
+_RECORDS = (Mapping, list, tuple, argparse.Namespace, types.SimpleNamespace)
+
+
+def is_incidental(value: object, saved_as: SavedAs, holders: Sequence[object]) -> bool:
+    """Whether the saved object, the first of `holders`, and its modules are the same without it."""
+    if holders and not (isinstance(holders[0], _RECORDS) or dataclasses.is_dataclass(holders[0])):
+        return False
+    lost = [each for _, each in walking.values_in(value)] if saved_as == "state_dict" else [value]
+    return not any(issubclass(type(each), torch.nn.Module) for each in (*holders, *lost))
 
 
 class StandIns:
@@ -45,10 +59,31 @@ class StandIns:
     def _is_sole_holder_of_tensors(self, value: object) -> bool:
         """A logger or a hook may point at the model, whose tensors are saved anyway."""
         held = {walking.data_identity(tensor) for _, tensor in walking.tensors_in(value)}
-        if held:
-            for _, tensor in walking.tensors_in(self._root, self._left_out | {id(value)}):
-                held.discard(walking.data_identity(tensor))
-        return bool(held)
+        return not all(self._is_saved_without(value, identity) for identity in held)
+
+    def _is_saved_without(self, value: object, identity: int) -> bool:
+        """Looks from the tensor up to the root, which is far shorter than the way down."""
+        waiting, seen = [("data", identity)], set[tuple[str, int]]()
+        while waiting:
+            kind, number = node = waiting.pop()
+            is_left_out = kind == "object" and (number == id(value) or number in self._left_out)
+            if not (node in seen or is_left_out):
+                if node == ("object", id(self._root)):
+                    return True
+                seen.add(node)
+                waiting += self._holders[node]
+        return False
+
+    @functools.cached_property
+    def _holders(self) -> dict[tuple[str, int], list[tuple[str, int]]]:
+        holders = defaultdict(list)
+        for _, value in walking.values_in(self._root):
+            if walking.is_tensor_data(value):
+                holders["data", walking.data_identity(value)].append(("object", id(value)))
+            else:
+                for _, part in walking.parts_of(value):
+                    holders["object", id(part)].append(("object", id(value)))
+        return holders
 
 
 def _is_plain_subclass(value: Any) -> bool:

@@ -11,14 +11,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from suresave.causes import Cause
 from suresave.formats import keypaths
-from suresave.formats.manifest import Dropped
+from suresave.formats.manifest import Dropped, SavedAs
 from suresave.tensors import walking
 from suresave.tensors.collecting import BadTensor, Collector
-from suresave.tensors.stand_ins import StandIns
+from suresave.tensors.stand_ins import StandIns, is_incidental
 
 PROTOCOL = 2  # the only one that weights_only=True reads
 _NO_KEY = object()
@@ -27,10 +27,17 @@ _recursion_lock = threading.RLock()
 
 
 class Unsaveable(Exception):
+    stock_kind: type[Exception] = RuntimeError  # of the error that torch.save raises
+
     def __init__(self, cause: Cause, key: str, problem: str, advice: str) -> None:
         super().__init__(f"{key} {problem}.\n{advice}")
         self.cause = cause
         self.key = key
+
+
+class Drop(NamedTuple):
+    dropped: Dropped
+    alters: bool  # the saved object, or a module in it
 
 
 class _Refusal(Exception):
@@ -41,15 +48,16 @@ class _Refusal(Exception):
         self.type_name = type(value).__qualname__
         self.reason = re.sub(r" at 0x[0-9a-fA-F]+", "", str(error)) or type(error).__name__
         self.error = error
+        error.__traceback__ = error.__context__ = None  # their frames hold the state
 
     def unsaveable(self, advice: str) -> Unsaveable:
         problem = f"({self.type_name}) is refused: {self.reason}"
         error = Unsaveable("unpicklable", self.key, problem, advice)
-        error.__cause__ = self.error.with_traceback(None)
+        error.__cause__ = self.error
         return error
 
 
-def trace(state: object, output: io.BytesIO, collector: Collector, *, drop: bool) -> list[Dropped]:
+def trace(state: object, output: io.BytesIO, collector: Collector, *, drop: bool) -> list[Drop]:
     tracer = _Tracer(state, output, collector, drop)
     try:
         with _deeper_recursion():
@@ -90,7 +98,9 @@ class _Tracer(pickle._Pickler):
         super().__init__(output, protocol=PROTOCOL)
         self.persistent_id = collector.persistent_id  # type: ignore[method-assign,assignment]
         self.reducer_override = collector.reducer_override  # type: ignore[method-assign]
-        self.dropped: list[Dropped] = []
+        self.dropped: list[Drop] = []
+        # By id, with the value to keep that in use. A second try doubles the work at each level.
+        self._refused: dict[int, tuple[object, _Refusal]] = {}
         self._output = output
         self._collector = collector
         self._stand_ins = StandIns(root) if drop else None
@@ -129,19 +139,23 @@ class _Tracer(pickle._Pickler):
         """Save a dict's value, a list's item or an attribute: places where None does no harm."""
         if self._stand_ins is None:
             return self.save(value, key=key)
+        is_top = not self._trail
+        by_item = isinstance(value, tuple) and (is_top or any(walking.tensors_in(value)))
+        if by_item and type(value) is tuple and id(value) not in self.memo:
+            return self._save_item_by_item(key, value)
         if (refusal := self._attempt(key, value)) is None:
             return None
-        is_top = not self._trail
-        if isinstance(value, tuple) and (is_top or any(walking.tensors_in(value))):
+        if by_item:
             return self._save_item_by_item(key, value)
         self._trail.append((key, value))
         keys = self.keys()
         self._trail.pop()
         if type(value) is defaultdict and self._attempt(key, defaultdict(None, value)) is None:
-            return self._note([*keys, "default_factory"], value.default_factory, refusal, "none")
+            keys, factory = [*keys, "default_factory"], value.default_factory
+            return self._note(keys, factory, refusal.reason, "none")
         for saved_as, stand_in in self._stand_ins.candidates(value):
             if not (is_top and stand_in is None) and self._attempt(key, stand_in) is None:
-                return self._note(keys, value, refusal, saved_as)
+                return self._note(keys, value, refusal.reason, saved_as)
         raise refusal.unsaveable(
             "Nothing would be left of the state without it."
             if is_top and not any(walking.tensors_in(value))
@@ -150,6 +164,8 @@ class _Tracer(pickle._Pickler):
 
     def _attempt(self, key: object, value: object) -> _Refusal | None:
         """Save the value, or leave no trace of having tried."""
+        if id(value) in self._refused:
+            return self._refused[id(value)][1]
         position, memo_count, depth = self._output.tell(), len(self.memo), len(self._trail)
         storage_count, dropped_count = len(self._collector.storages), len(self.dropped)
         try:
@@ -161,6 +177,7 @@ class _Tracer(pickle._Pickler):
                 self.memo.popitem()
             self._collector.forget_after(storage_count)
             del self._trail[depth:], self.dropped[dropped_count:]
+            self._refused[id(value)] = value, refusal.with_traceback(None)
             return refusal
         return None
 
@@ -169,18 +186,22 @@ class _Tracer(pickle._Pickler):
         fields = getattr(value, "_fields", None)
         keeps_class = fields is not None and self._attempt(_NO_KEY, type(value)) is None
         if type(value) is not tuple and not keeps_class:
-            reason = "its class cannot be pickled"
-            where = keypaths.spell(self.keys())
-            self.dropped.append(Dropped(where, type(value).__qualname__, reason, "contents"))
+            self._note(self.keys(), value, "its class cannot be pickled", "contents")
         self._output.write(pickle.MARK)
         for name, item in zip(fields or range(len(value)), value, strict=False):
             self.save_droppable(name, item)
         self._output.write(pickle.TUPLE + pickle.NEWOBJ if keeps_class else pickle.TUPLE)
+        if id(value) in self.memo:  # it holds itself, and has been built meanwhile
+            self._output.write(pickle.POP + self.get(self.memo[id(value)][0]))  # type: ignore[attr-defined]
+        elif value:
+            self.memoize(value)  # type: ignore[attr-defined]
         self._trail.pop()
 
-    def _note(self, keys: list[object], value: object, refusal: _Refusal, saved_as: Any) -> None:
-        name = type(value).__qualname__
-        self.dropped.append(Dropped(keypaths.spell(keys), name, refusal.reason, saved_as))
+    def _note(self, keys: list[object], value: object, reason: str, saved_as: SavedAs) -> None:
+        dropped = Dropped(keypaths.spell(keys), type(value).__qualname__, reason, saved_as)
+        holders = [holder for _, holder in self._trail]
+        alters = not (keys and is_incidental(value, saved_as, holders))
+        self.dropped.append(Drop(dropped, alters))
 
     def _batch_setitems(self, items: Iterable[tuple[Any, Any]], *_: object) -> None:
         for key, value in items:

@@ -3,7 +3,7 @@
 import functools
 import types
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,9 +18,14 @@ _LEAVES = (
 )  # fmt: skip
 
 
-def tensors_in(root: object, skipping: Collection[int] = ()) -> Iterator[tuple[list[object], Any]]:
-    """Each tensor or storage that `root` leads to, except through the objects with these ids."""
-    seen = set(skipping)
+def tensors_in(root: object) -> Iterator[tuple[list[object], Any]]:
+    """Each tensor or storage that `root` leads to."""
+    return ((_path(entry), value) for entry, value in values_in(root) if is_tensor_data(value))
+
+
+def values_in(root: object) -> Iterator[tuple[Any, Any]]:
+    """Each tensor, container and object, once and the nearest first, after a link to its holder."""
+    seen = set()
     # Each entry links to its parent's, so that a path is built only for a tensor.
     queue: deque[tuple[object, object, Any]] = deque([(root, None, None)])
     while queue:
@@ -29,10 +34,18 @@ def tensors_in(root: object, skipping: Collection[int] = ()) -> Iterator[tuple[l
         if id(value) in seen or issubclass(type(value), _LEAVES):
             continue
         seen.add(id(value))
-        if is_tensor_data(value):
-            yield _path(entry), value
-        else:
+        yield entry, value
+        if not is_tensor_data(value):
             queue.extend((child, key, entry) for key, child in parts_of(value))
+
+
+def tensor_bytes(state: object) -> int:
+    """Roughly the size of a save that cannot be measured."""
+    total = 0
+    for _, tensor in tensors_in(state):
+        with suppress(AttributeError, RuntimeError, ValueError):
+            total += tensor.numel() * tensor.element_size()
+    return total
 
 
 def is_tensor_data(value: object) -> bool:

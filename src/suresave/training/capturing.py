@@ -4,13 +4,15 @@
      "suresave": {"notes": {name: [...]},                  how to rebuild what was converted
                   "ranks": [{"random": ..., "entries": {name: ...}, "notes": {...}}, ...]}}
 
-A rank's "entries" are those in which it differs from the top level, which holds rank 0's.
+A rank's "entries" are those in which it differs from the top level, which holds rank 0's. Of a
+large one it has only the parts that differ, as "patches": {name: [(path, value), ...]}. Beside
+"ranks", "optimizers" names each optimizer's kind.
 """
 
 import hashlib
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,19 +20,24 @@ from suresave.causes import SUMMARIES
 from suresave.errors import CheckpointError
 from suresave.formats.manifest import Dropped
 from suresave.formats.run_folder import OWN_KEY
-from suresave.tensors import walking
+from suresave.tensors import trial, walking
 from suresave.tensors.planning import unsaveable_error
 from suresave.tensors.tracing import Unsaveable
-from suresave.training import random_state
-from suresave.training.entries import Entry, OptimizerEntry, Watched, is_dtensor
-from suresave.training.portable import Converter, Note
+from suresave.training import digests, portable, random_state
+from suresave.training.entries import Entry, ModuleEntry, OptimizerEntry, Watched, is_dtensor
+from suresave.training.portable import Converter, Note, Path
 
-# A larger entry, such as an average of the weights, is taken to be the same on all ranks.
+# A rank sends a smaller entry whole. Of a larger one it sends what differs from rank 0's.
 _MOST_PERSONAL_BYTES = 1 << 18
 
+Digests = dict[str, dict[Path, int]]  # of each larger entry's parts
 
-# What one rank sends to the rank that writes: its own entries, and under OWN_KEY its random state.
-Personal = dict[str, bytes]
+
+class Personal(NamedTuple):
+    """What one rank sends to the rank that writes."""
+
+    entries: dict[str, bytes]  # and under OWN_KEY its random state
+    patches: dict[str, bytes]
 
 
 class Capture:
@@ -80,17 +87,58 @@ class Capture:
                 found.append(Watched(tuple(keys), tensor, not is_trained, True))
         return found
 
-    def personal(self) -> Personal:
-        parts = {e.name: self.state[e.name] for e in self._entries if self._is_personal(e)}
-        parts[OWN_KEY] = self._random
-        return {name: _packed(value, self.notes[name]) for name, value in parts.items()}
+    def digests(self) -> Digests:
+        # Weights that differ at all do so everywhere. A replay buffer may differ in one row.
+        return {
+            e.name: digests.digests(self._parts(e), of_all_values=not e.is_replicated)
+            for e in self._entries
+            if not self._is_personal(e)
+        }
+
+    def personal(self, own: Digests, of_rank_0: Digests) -> Personal:
+        whole, patches = {OWN_KEY: self._random}, {}
+        for entry in self._entries:
+            name = entry.name
+            mine, theirs = own.get(name), of_rank_0.get(name)
+            if mine is None or theirs is None or mine.keys() != theirs.keys():
+                if any(is_dtensor(t) for _, t in walking.tensors_in(self.state[name])):
+                    raise CheckpointError(
+                        "key-mismatch",
+                        f"Cannot save {name!r}: it is sharded, and has other parts than rank 0's.",
+                    )
+                whole[name] = self.state[name]
+            elif mine != theirs:
+                parts = self._parts(entry).items()
+                patches[name] = [(path, part) for path, part in parts if mine[path] != theirs[path]]
+        return Personal(
+            *({n: _packed(v, self.notes[n]) for n, v in each.items()} for each in (whole, patches))
+        )
+
+    def _parts(self, entry: Entry) -> dict[Path, Any]:
+        synced = entry.synced_keys()
+        found = digests.leaves(self.state[entry.name])
+        return {path: part for path, part in found if not (path and path[0] in synced)}
+
+    def rehearse_resume(self, shown: str) -> None:
+        """Each value has been looked at. This goes through all of it, as a resume will."""
+        for name, value in (*self.state.items(), (OWN_KEY, self._random)):
+            try:
+                portable.rebuild(trial.load(value), self.notes[name], dict)
+            except (MemoryError, Unsaveable):
+                raise
+            except Exception as error:
+                raise CheckpointError(
+                    "weights-only",
+                    f"Cannot save {shown}: a resume could not load the entry {name!r}.\n"
+                    f"{type(error).__name__}: {error}\nTurn what it holds into plain values.",
+                ) from error
 
     def shape_digest(self) -> str:
-        """Of the entries for which one copy is saved. An optimizer's state may still be growing."""
+        """Of the models, which must be alike on all ranks."""
         shapes = [
             (keys, tuple(getattr(tensor, "shape", ())))
             for entry in self._entries
-            if not (self._is_personal(entry) or isinstance(entry, OptimizerEntry))
+            if isinstance(entry, ModuleEntry)
             for keys, tensor in walking.tensors_in({entry.name: self.state[entry.name]})
         ]
         return hashlib.sha256(repr(shapes).encode()).hexdigest()
@@ -106,23 +154,35 @@ class Capture:
     def own_part(self, ranks: Sequence[Personal] = ()) -> dict[str, Any]:
         """What stands under OWN_KEY. `ranks` may be left out in a single process."""
         notes = {name: notes for name, notes in self.notes.items() if notes}
-        each_rank = [{"random": self._random, "entries": {}, "notes": {}}]
+        each_rank: list[dict[str, Any]] = [{"random": self._random, "entries": {}, "notes": {}}]
         for personal in ranks[1:]:
             differing = {
-                name: torch.load(io.BytesIO(part), map_location="cpu", weights_only=True)
-                for name, part in personal.items()
-                if name == OWN_KEY or part != ranks[0].get(name)
+                name: _unpacked(part)
+                for name, part in personal.entries.items()
+                if name == OWN_KEY or part != ranks[0].entries.get(name)
             }
-            each_rank.append(
-                {
-                    "random": differing[OWN_KEY][0],
-                    "entries": {
-                        name: both[0] for name, both in differing.items() if name != OWN_KEY
-                    },
-                    "notes": {name: both[1] for name, both in differing.items()},
-                }
-            )
-        return {"notes": notes, "ranks": each_rank}
+            patches = {name: _unpacked(part) for name, part in personal.patches.items()}
+            own = {
+                "random": differing[OWN_KEY][0],
+                "entries": {name: both[0] for name, both in differing.items() if name != OWN_KEY},
+                "notes": {name: both[1] for name, both in (differing | patches).items()},
+            }
+            if patches:
+                own["patches"] = {name: both[0] for name, both in patches.items()}
+            each_rank.append(own)
+        kinds = {e.name: e.kind for e in self._entries if isinstance(e, OptimizerEntry) and e.kind}
+        return {"notes": notes, "ranks": each_rank, **({"optimizers": kinds} if kinds else {})}
+
+
+def differing_weights(entries: Sequence[Entry], ranks: Sequence[Personal]) -> list[str]:
+    """The models and optimizers of which a rank has sent more than a few buffers."""
+    return [
+        entry.name
+        for entry in entries
+        for each in ranks[1:]
+        if entry.is_replicated
+        and len((each.entries | each.patches).get(entry.name, b"")) > 4 * _MOST_PERSONAL_BYTES
+    ]
 
 
 def require_alike(shape_digests: Sequence[str]) -> None:
@@ -138,6 +198,10 @@ def require_alike(shape_digests: Sequence[str]) -> None:
 def _packed(value: object, notes: list[Note]) -> bytes:
     torch.save((value, notes), buffer := io.BytesIO())
     return buffer.getvalue()
+
+
+def _unpacked(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
 def _ask(entry: Entry, shown: str) -> Any:

@@ -18,12 +18,14 @@ from suresave import notices, saving
 from suresave.distributed.store_team import current_team
 from suresave.distributed.team import Team
 from suresave.errors import CheckpointError, StorageError
+from suresave.formats import run_folder
 from suresave.saving import PathLike
+from suresave.signals import transparent
 from suresave.storage import background, targets
 from suresave.storage.background import Job
-from suresave.tensors import private
 from suresave.training import endings, resuming
 from suresave.training import metrics as metric_values
+from suresave.training.boundary import Boundary
 from suresave.training.entries import LoaderEntry, OptimizerEntry, entries_of
 from suresave.training.folder import Folder
 from suresave.training.forecast import Forecast, forecast
@@ -91,12 +93,13 @@ class Checkpointer:
         self._total_steps = total_steps
         self._in_background = background
         self._raises = on_failure == "raise"
-        self._policy = saving.make_policy(wait_for_space, rescue_dir)
+        # SIGTERM asks for one more save, so it is no reason to give that up.
+        policy = saving.make_policy(wait_for_space, rescue_dir)
+        self._policy = replace(policy, ends_pause=lambda: False)
         path = os.path.abspath(targets.local_path(directory, "keep checkpoints in"))
         self._folder = Folder(path, self._policy.rescue_dir, self._rules)
         self._signals = endings.Signals()
         self._handles_signals = signals
-        self._loaders = [entry.value for entry in self._entries if isinstance(entry, LoaderEntry)]
         self._said: set[str] = set()
         self._metric_names: set[str] = set()
         self._save_count = 0
@@ -109,6 +112,7 @@ class Checkpointer:
         self._start_at(0, saved=False)
         self._open()
 
+    @transparent
     def resume(self, *, interrupted: bool = False) -> int:
         """Restore the newest good checkpoint, and return its step: 0 in an empty folder.
 
@@ -132,9 +136,10 @@ class Checkpointer:
             )
         if step > previous:
             self._advance(step, metrics)
-        elif metrics:  # `save` has come first
-            self._metrics.update(metrics)
-            if self._is_saved:
+        else:  # `save` has come first
+            self._boundary.mark()
+            self._metrics.update(metrics or {})
+            if metrics and self._is_saved:
                 self._record_metrics(step, metrics)
         if self._team.rank == 0:
             self._updates.after_step(step)
@@ -188,7 +193,7 @@ class Checkpointer:
         is_normal = error is None or (isinstance(error, SystemExit) and not error.code)
         try:
             if is_normal:
-                self._save_for_certain()
+                self._save_for_certain(error)
                 if self._signals.stop_signal:  # it came after the last step
                     self._stop(self._signals.stop_signal)
             elif error is not None and not self._is_stopping:
@@ -223,7 +228,7 @@ class Checkpointer:
         self._metrics: dict[str, Any] = {}
         self._is_saved = saved  # or being saved
         self._has_trained = self._is_wanted = False
-        self._positions: list[object] = []
+        self._boundary = Boundary(self._entries)
         self._updates = UpdateWatch(self._entries)
         self._schedule.restart(time.monotonic())
 
@@ -235,12 +240,12 @@ class Checkpointer:
             self._rehearse(step, metrics or {})
         self._step, self._metrics = step, dict(metrics) if metrics else {}
         self._is_saved, self._has_trained = False, True
-        if self._loaders:
-            self._positions = [private.loader_position(loader) for loader in self._loaders]
+        self._boundary.mark()
 
     def _has_optimizer_state(self) -> bool:
         return all(e.value.state for e in self._entries if isinstance(e, OptimizerEntry))
 
+    @transparent
     def _rehearse(self, step: int, metrics: Mapping[str, Any]) -> None:
         """At the first step, and again if the optimizer had no state then."""
         path = self._folder.path
@@ -276,6 +281,7 @@ class Checkpointer:
             return _SAVE
         return _RETRY if self._schedule.is_retry_due(self._step, now) else _NOTHING
 
+    @transparent
     def _save(self, *, is_retry: bool = False, must_succeed: bool = False) -> None:
         self.wait()  # one snapshot at a time
         policy = self._policy
@@ -310,9 +316,11 @@ class Checkpointer:
         self._job = None
         try:
             job.result()
-        except CheckpointError:
+        except CheckpointError as error:
             self._is_saved = self._is_saved and self._job_step != self._step
             self._schedule.failed(self._job_step, time.monotonic())
+            if self._team.rank == 0:
+                notices.failed(error)
             if raises or self._raises:
                 raise
         else:
@@ -357,10 +365,41 @@ class Checkpointer:
             self._said.add(message)
             notices.warning(message)
 
-    def _save_for_certain(self) -> None:
+    def _save_for_certain(self, ending: BaseException | None = None) -> None:
+        """The last step, if the state is still what it was then."""
         self.wait()
-        if self._has_trained and not self._is_saved:
-            self._save(must_succeed=True)
+        if not self._has_trained or self._is_saved:
+            return
+        step = self._step
+        in_update, moved = self._team.all_decide(
+            f"save step {step}",
+            lambda: (
+                bool(ending and endings.came_from_update(ending)),
+                self._boundary.what_moved(),
+            ),
+            lambda ranks: (any(r[0] for r in ranks), next((r[1] for r in ranks if r[1]), None)),
+        )
+        if not (in_update or moved):
+            with self._boundary.rewound():
+                self._save(must_succeed=True)
+            return
+        self._has_trained = False
+        if in_update:
+            words = (
+                "Nothing is saved at this exit, as it came in the middle of the optimizer's step."
+            )
+        else:
+            metrics, reason = self._read(self._metrics), "an exit in mid-step"
+            request = Request(step, metrics, self._policy, False, lambda _: None, reason)
+            self._saver.start(request).result()
+            name = run_folder.name_of(step, interrupted=True, sharded=self._saver.is_sharded)
+            words = (
+                f"{moved!r} has changed since step({step}), so this is not that step's state. "
+                f"It is saved as {name}, which resume(interrupted=True) takes. For a regular "
+                "checkpoint, make step() the last call before the block ends."
+            )
+        if self._team.rank == 0:
+            notices.warning(f"{words} {self._folder.describe_newest_good()}")
 
     def _stop(self, number: int) -> None:
         self._is_stopping = True
@@ -368,9 +407,9 @@ class Checkpointer:
             self._collect()
         self._save_for_certain()
         if self._team.rank == 0:
-            name = signal.Signals(number).name
-            saved = f"step {self._step:,} is saved" if self._step else "no step was trained"
-            notices.warning(f"{name}: {saved}, and the run ends here.")
+            saved = f"step {self._step:,} is saved, and " if self._is_saved else ""
+            saved = saved if self._step else "no step was trained, and "
+            notices.warning(f"{signal.Signals(number).name}: {saved}the run ends here.")
         error = self._signals.earlier_handlers_error
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             raise error
@@ -390,9 +429,8 @@ class Checkpointer:
             self._stop(self._signals.stop_signal)
         if not self._has_trained or is_own_failure:
             return
-        positions = [private.loader_position(loader) for loader in self._loaders]
-        is_between_steps = bool(positions) and positions == self._positions
-        if lost_workers and is_between_steps and self._team.size == 1:
+        has_loader = any(isinstance(entry, LoaderEntry) for entry in self._entries)
+        if lost_workers and has_loader and self._team.size == 1 and not self._boundary.what_moved():
             self._stop(self._signals.stop_signal)
         name = type(error).__name__
         if endings.came_from_update(error):
@@ -413,7 +451,7 @@ class Checkpointer:
             request = Request(
                 self._step, self._read(self._metrics), policy, False, lambda _: None, reason
             )
-            self._saver.start(request).result()
+            self._saver.start(request, alone=True).result()  # the others may be gone or stuck
         except Exception as failure:
             notices.error(f"The state at this {reason} could not be saved.\n{failure}")
         else:

@@ -2,10 +2,13 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from suresave import phrasing
@@ -13,6 +16,13 @@ from suresave.formats import keypaths
 from suresave.formats.run_folder import OWN_KEY
 from suresave.tensors import private, walking
 from suresave.training.portable import Path, look_up
+
+# They tell the kinds of optimizer apart where a checkpoint does not name its own.
+_TELLING_SETTINGS = frozenset({"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "lambd"})
+_WEIGHTS_ALONE = (
+    "To go on with a new optimizer, resume once without it in the state, and train on in another "
+    "folder."
+)
 
 
 class Watched(NamedTuple):
@@ -41,8 +51,20 @@ class Entry:
     def watched(self, captured: Any) -> Iterator[Watched]:
         return iter(())
 
-    def misfits(self, saved: Any) -> list[str]:
+    def synced_keys(self) -> Collection[str]:
+        """Those whose values may differ among ranks, until the next step copies rank 0's."""
+        return ()
+
+    def misfits(self, saved: Any, kind: str | None) -> list[str]:
+        """Why it cannot take this state. `kind` is that of the optimizer which saved it."""
         return []
+
+    def remarks(self, saved: Any) -> list[str]:
+        """Where it will not be just as it was saved. Ask before `restore`."""
+        return []
+
+    def undo(self, earlier: Any) -> None:
+        self.restore(earlier)
 
     def restore(self, saved: Any) -> None:
         devices = {tuple(keys): t.device for keys, t in walking.tensors_in(self.capture())}
@@ -63,6 +85,10 @@ class ModuleEntry(Entry):
 
     def __init__(self, name: str, value: torch.nn.Module) -> None:
         super().__init__(name, private.unwrapped(value))
+        self._has_synced_buffers = any(
+            isinstance(module, DistributedDataParallel) and module.broadcast_buffers
+            for module in islice(value.modules(), 2)  # it may be compiled
+        )
         first_fsdp = getattr(
             sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ()
         )
@@ -84,16 +110,28 @@ class ModuleEntry(Entry):
             elif key.endswith(("running_mean", "running_var")):
                 yield Watched((self.name, key), tensor, False, False)
 
-    def misfits(self, saved: Any) -> list[str]:
+    def synced_keys(self) -> Collection[str]:
+        buffers = self.value.named_buffers() if self._has_synced_buffers else ()
+        return {private.plain_key(key) for key, _ in buffers}
+
+    def remarks(self, saved: Any) -> list[str]:
+        recast = [
+            f"{key} ({saved[key].dtype} there, {tensor.dtype} here)"
+            for key, tensor in self._parameters().items()
+            if isinstance(saved.get(key), torch.Tensor) and saved[key].dtype != tensor.dtype
+        ]
+        return [f"{self.name}: the dtypes differ for {phrasing.listing(recast)}."] if recast else []
+
+    def misfits(self, saved: Any, kind: str | None) -> list[str]:
         if not isinstance(saved, Mapping):
             return [f"{self.name} is no model's state in the checkpoint"]
         live = self.capture()
         reshaped = [
-            f"{key} ({list(saved[key].shape)} there, {list(parameter.shape)} here)"
-            for key, parameter in self._parameters().items()
+            f"{key} ({list(saved[key].shape)} there, {list(tensor.shape)} here)"
+            for key, tensor in (self._parameters() | self._fixed_buffers()).items()
             if isinstance(saved.get(key), torch.Tensor)
-            and not torch.nn.parameter.is_lazy(parameter)
-            and saved[key].shape != parameter.shape
+            and not torch.nn.parameter.is_lazy(tensor)
+            and saved[key].shape != tensor.shape
         ]
         found = {
             "the checkpoint lacks": [key for key in live if key not in saved],
@@ -114,7 +152,16 @@ class ModuleEntry(Entry):
             renamed._metadata = getattr(live, "_metadata", None)
         self.value.load_state_dict(renamed)
 
-    def _parameters(self) -> dict[str, torch.nn.Parameter]:
+    def _fixed_buffers(self) -> dict[str, torch.Tensor]:
+        """A module that loads in its own way may resize its buffers, as an observer does."""
+        return {
+            private.plain_key(key): buffer
+            for prefix, module in self.value.named_modules(remove_duplicate=False)
+            if not private.loads_in_its_own_way(module)
+            for key, buffer in module.named_buffers(prefix, recurse=False)
+        }
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
         named = self.value.named_parameters(remove_duplicate=False)
         return {private.plain_key(key): parameter for key, parameter in named}
 
@@ -132,15 +179,51 @@ class OptimizerEntry(Entry):
                 if isinstance(tensor, torch.Tensor):
                     yield Watched((self.name, "state", index, key), tensor, True, False)
 
-    def misfits(self, saved: Any) -> list[str]:
+    @property
+    def kind(self) -> str | None:
+        """The class of torch's own that it is, or derives from."""
+        own = (
+            c.__name__ for c in type(self.value).__mro__ if c.__module__.startswith("torch.optim")
+        )
+        return next((name for name in own if name != "Optimizer"), None)
+
+    def misfits(self, saved: Any, kind: str | None) -> list[str]:
         groups = look_up(saved, ("param_groups",))
         if groups is None:  # a wrapper with a layout of its own
             return []
+        # A scheduler may add to the groups what the optimizer itself has no default for.
+        lacking = sorted(_TELLING_SETTINGS.intersection(self.value.defaults).difference(groups[0]))
+        if (kind and self.kind and kind != self.kind) or (lacking and not (kind and self.kind)):
+            was = kind or f"one without {phrasing.listing(lacking)}"
+            return [
+                f"{self.name}: the optimizer is {was} there, and {type(self.value).__name__} here. "
+                f"Use the same kind. {_WEIGHTS_ALONE}"
+            ]
         there = [len(group["params"]) for group in groups]
         here = [len(group["params"]) for group in self.value.param_groups]
-        if there == here:
+        if there != here:
+            problem = f"its groups have {there} parameters there, and {here} here"
+        elif reshaped := self._reshaped(saved):
+            problem = f"its parameters {phrasing.listing(reshaped)} have other shapes there"
+        else:
             return []
-        return [f"{self.name}: its groups have {there} parameters there, and {here} here"]
+        return [
+            f"{self.name}: {problem}. Build it with the groups that it had, in their order, and "
+            "call add_param_group for any new ones after resume(). "
+            f"{_WEIGHTS_ALONE}"
+        ]
+
+    def _reshaped(self, saved: Any) -> list[str]:
+        if not type(self.value).__module__.startswith("torch.optim"):
+            return []  # others keep their moments flat, or quantised
+        return [
+            str(index)
+            for index, parameter in enumerate(self.parameters)
+            for key in ("exp_avg", "momentum_buffer")
+            if isinstance(moment := look_up(saved, ("state", index, key)), torch.Tensor)
+            and not torch.nn.parameter.is_lazy(parameter)
+            and moment.shape != parameter.shape
+        ]
 
     def restore(self, saved: Any) -> None:
         self.value.state.clear()  # else the device would hold the old and the new at once
@@ -191,8 +274,19 @@ class DictEntry(Entry):
     def capture(self) -> Any:
         return dict(self.value)
 
+    def misfits(self, saved: Any, kind: str | None) -> list[str]:
+        return [] if isinstance(saved, dict) else [f"{self.name} is no dict in the checkpoint"]
+
+    def remarks(self, saved: Any) -> list[str]:
+        new = [keypaths.spell([self.name, *keys]) for keys in _new_keys(self.value, saved)]
+        words = f"The checkpoint lacks {phrasing.listing(new, 8)}, which keeps its present value."
+        return [words] if new else []
+
     def restore(self, saved: Any) -> None:
-        _restored_in_place(self.value, saved)
+        _restored_in_place(self.value, saved, keeps_new_keys=True)
+
+    def undo(self, earlier: Any) -> None:
+        _restored_in_place(self.value, earlier, keeps_new_keys=False)
 
 
 class GeneratorEntry(Entry):
@@ -256,18 +350,31 @@ def _renamed(state: Any, rename: Any) -> Any:
     return renamed
 
 
-def _restored_in_place(live: Any, saved: Any) -> Any:
+def _new_keys(live: Any, saved: Any) -> Iterator[list[object]]:
+    if isinstance(live, MutableMapping) and isinstance(saved, dict):
+        for key, value in live.items():
+            inner = _new_keys(value, saved[key]) if key in saved else [[]]
+            yield from ([key, *keys] for keys in inner)
+    elif isinstance(live, list) and isinstance(saved, list):
+        for index, pair in enumerate(zip(live, saved, strict=False)):
+            yield from ([index, *keys] for keys in _new_keys(*pair))
+
+
+def _restored_in_place(live: Any, saved: Any, *, keeps_new_keys: bool) -> Any:
     """`live` with the contents of `saved` where it can take them, since others may refer to it."""
+    restored = partial(_restored_in_place, keeps_new_keys=keeps_new_keys)
     if live is saved:
         return live
     if isinstance(live, MutableMapping) and isinstance(saved, dict):
-        items = {key: _restored_in_place(live.get(key), value) for key, value in saved.items()}
+        items = {key: restored(live.get(key), value) for key, value in saved.items()}
+        if keeps_new_keys:
+            items |= {key: value for key, value in live.items() if key not in items}
         live.clear()
         for key, value in items.items():
             live[key] = value
         return live
     if isinstance(live, list) and isinstance(saved, list):
-        live[:] = [_restored_in_place(look_up(live, (i,)), item) for i, item in enumerate(saved)]
+        live[:] = [restored(look_up(live, (i,)), item) for i, item in enumerate(saved)]
         return live
     if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
         if (live.shape, live.dtype) != (saved.shape, saved.dtype) or 0 in live.stride():

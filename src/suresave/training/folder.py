@@ -24,6 +24,7 @@ class Folder:
         self._rules = rules
         self._lock = FolderLock(path)
         self._checkpoints: list[Checkpoint] = []
+        self._unrecorded: dict[str, Label] = {}  # by path, the labels that the disk has refused
         self.passed_over: set[str] = set()  # found damaged: neither counted nor deleted
 
     def open(self) -> None:
@@ -100,8 +101,9 @@ class Folder:
         return 1 + max((each.label.sequence for each in self._checkpoints if each.label), default=0)
 
     def newest_good(self) -> Checkpoint | None:
-        good = (c for c in reversed(self.checkpoints) if c.is_finite and not c.interrupted)
-        return next((each for each in good if each.path not in self.passed_over), None)
+        good = (c for c in reversed(self._checkpoints) if c.is_finite and not c.interrupted)
+        usable = (c for c in good if c.path not in self.passed_over and not _is_deleted(c.path))
+        return next(usable, None)
 
     def describe_newest_good(self, *, afresh: bool = False) -> str:
         if afresh:  # on a rank that is not the writer
@@ -136,35 +138,57 @@ class Folder:
     def add(self, path: str, label: Label) -> None:
         """Note a checkpoint that is durable, and delete what it makes surplus."""
         self.passed_over.discard(path)
+        self._unrecorded.pop(path, None)
         others = [each for each in self._checkpoints if each.path != path]
         self._checkpoints = [*others, Checkpoint(path, label.step, bool(label.interrupted), label)]
         self.apply_rules()
+        for each in self.checkpoints if self._unrecorded else ():
+            if each.path in self._unrecorded:
+                with suppress(CheckpointError, OSError):  # which was said at the first attempt
+                    self._relabel(each)
 
     def record_metrics(self, step: int, metrics: Mapping[str, float | str | None]) -> None:
         saved = [c for c in self.checkpoints if c.step == step and c.label and not c.interrupted]
         if not saved or (label := saved[-1].label) is None:
             notices.warning(f"Step {step:,} has no checkpoint, so its metrics are not recorded.")
             return
-        if (updated := replace(label, metrics={**label.metrics, **metrics})) == label:
-            return
-        # Noted first: it counts for Best in this process even if the disk refuses.
-        self._checkpoints[self._checkpoints.index(saved[-1])] = replace(saved[-1], label=updated)
+        wanted = self._unrecorded.get(saved[-1].path, label)
+        if (updated := replace(wanted, metrics={**wanted.metrics, **metrics})) != label:
+            self._unrecorded[saved[-1].path] = updated
+            self._relabel(saved[-1])
+
+    def _relabel(self, checkpoint: Checkpoint) -> None:
+        relabelling.relabel(checkpoint, label := self._unrecorded[checkpoint.path])
+        del self._unrecorded[checkpoint.path]
+        self._checkpoints = [
+            replace(each, label=label) if each is checkpoint else each for each in self._checkpoints
+        ]
         self.apply_rules()
-        if not _is_deleted(saved[-1].path):
-            relabelling.relabel(saved[-1], updated)
 
     def apply_rules(self) -> None:
-        known = [c for c in self.checkpoints if c.label and c.path not in self.passed_over]
-        at_home = [each for each in known if os.path.dirname(each.path) == self.path]
+        known = [c for c in self._checkpoints if c.label and c.path not in self.passed_over]
+        if self._surplus(known):  # and only then is it worth a look at each of them
+            for each in self._surplus([c for c in known if not _is_deleted(c.path)]):
+                self._delete(each)
+
+    def _surplus(self, known: list[Checkpoint]) -> list[Checkpoint]:
         # A rescue copy pushes out earlier copies, but nothing in the run's own folder.
-        for judged, deletable in (
-            (at_home, at_home),
-            (known, [c for c in known if c not in at_home]),
-        ):
-            surplus = retention.surplus([c.label for c in judged if c.label], self._rules)
-            for each in deletable:
-                if any(each.label is label for label in surplus):
-                    self._delete(each)
+        copies = {c.path for c in known if os.path.dirname(c.path) != self.path}
+        at_home = self._unwanted([c for c in known if c.path not in copies])
+        return (
+            [*at_home, *(c for c in self._unwanted(known) if c.path in copies)]
+            if copies
+            else at_home
+        )
+
+    def _unwanted(self, known: list[Checkpoint]) -> list[Checkpoint]:
+        """A metric that is not on the disk keeps its own checkpoint, and pushes out no other."""
+        unwanted = {each.path for each in known}
+        for newer in ({}, self._unrecorded):
+            labels = {c.path: newer.get(c.path, c.label) for c in known if c.label}
+            surplus = set(map(id, retention.surplus(list(labels.values()), self._rules)))
+            unwanted &= {path for path, label in labels.items() if id(label) in surplus}
+        return [each for each in known if each.path in unwanted]
 
     def _delete(self, checkpoint: Checkpoint) -> None:
         try:
@@ -181,7 +205,8 @@ class Folder:
             return
         except CheckpointError:
             pass
-        self._checkpoints.remove(checkpoint)
+        self._checkpoints = [each for each in self._checkpoints if each is not checkpoint]
+        self._unrecorded.pop(checkpoint.path, None)
 
 
 def _is_deleted(path: str) -> bool:

@@ -14,7 +14,7 @@ from suresave.storage import targets
 
 LOCK_NAME = ".suresave.lock"
 
-_NO_LOCKS = {errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP}
+_NO_LOCKS = {errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}  # the last is Lustre's
 # filelock makes and deletes such a file, which rclone then brings back.
 _PROBE = re.compile(r"\.filelock-probe-[0-9a-f]+")
 
@@ -34,7 +34,10 @@ class FolderLock:
             return
         path = os.path.join(targets.real_path(self._folder), LOCK_NAME)
         # One lock for the whole process, so that a notebook's cell can be run again.
-        self._lock = filelock.FileLock(path, thread_local=False, is_singleton=True)
+        # A soft lock would outlive its process, and refuse every restart on another node.
+        self._lock = filelock.FileLock(
+            path, thread_local=False, is_singleton=True, fallback_to_soft=False
+        )
         if self._take():
             self._release = weakref.finalize(self, _let_go, self._lock)
             self._release.atexit = False  # a background save may still be running then

@@ -4,9 +4,7 @@ numpy values get into schedulers and optimizers unnoticed. They are saved as Pyt
 tensors, with a note from which a resume rebuilds them.
 """
 
-import io
 import sys
-import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +14,7 @@ import torch
 
 from suresave.formats import keypaths
 from suresave.formats.manifest import Dropped
-from suresave.tensors import walking
+from suresave.tensors import trial, walking
 from suresave.tensors.tracing import Unsaveable
 
 Path = tuple[Any, ...]
@@ -27,7 +25,7 @@ _PLAIN = frozenset(
     {type(None), bool, int, float, str, torch.Tensor, torch.nn.Parameter, torch.dtype, torch.Size}
 )
 _MAPPINGS = (dict, OrderedDict, Counter)
-_MOST_TRIAL_BYTES = 1 << 20
+_LONGEST_INT_BITS = 2000  # weights_only reads none of more than 255 bytes
 
 
 @dataclass
@@ -41,12 +39,12 @@ class Converter:
 
     def convert(self, value: Any, path: Path = ()) -> Any:
         kind = type(value)
-        if kind in _PLAIN:
+        if _is_plain(value):
             return value
-        if kind in _MAPPINGS and _PLAIN.issuperset(map(type, value)):
+        if kind in _MAPPINGS and all(map(_is_plain, value)):
             copy: Any = kind()
             for key, item in value.items():
-                copy[key] = item if type(item) in _PLAIN else self.convert(item, (*path, key))
+                copy[key] = item if _is_plain(item) else self.convert(item, (*path, key))
             if hasattr(value, "_metadata"):  # a module's versions
                 copy._metadata = value._metadata
             return copy
@@ -64,6 +62,9 @@ class Converter:
     def _replace(self, value: Any, path: Path, why: str) -> Any:
         key, type_name = keypaths.spell((self.name, *path)), type(value).__qualname__
         holds_tensors = any(walking.tensors_in(value))
+        if self.drop and type(value) in _PLAIN and getattr(value, "__dict__", None):
+            self.dropped.append(Dropped(key, type_name, why, "contents"))  # without its attributes
+            return self.convert(value.detach(), path)
         if not self.drop or (holds_tensors and walking.is_tensor_data(value)):
             raise Unsaveable(
                 "weights-only" if "weights_only" in why else "unpicklable",
@@ -130,29 +131,26 @@ def _tensor_of(array: Any) -> torch.Tensor:
         return torch.from_numpy(array.reshape(-1).view("uint8"))
 
 
+def _is_plain(value: Any) -> bool:
+    """Whether a resume reads it for certain."""
+    if (kind := type(value)) is torch.Tensor or kind is torch.nn.Parameter:
+        return not (vars(value) or value.is_quantized or value.is_nested) and (
+            value.layout is torch.strided
+        )
+    return kind in _PLAIN and (kind is not int or value.bit_length() <= _LONGEST_INT_BITS)
+
+
 def _refusal(value: Any) -> str | None:
-    """Why a resume could not read this value, found by trying where that is cheap."""
+    """Why a resume could not read this value, found by trying."""
     if type(value).__name__ == "DTensor":
         return None
-    refused = "a resume, which loads with weights_only=True, would not accept it"
-    tensors = [
-        tensor for _, tensor in walking.tensors_in(value) if isinstance(tensor, torch.Tensor)
-    ]
-    if sum(tensor.numel() * tensor.element_size() for tensor in tensors) > _MOST_TRIAL_BYTES:
-        allowed = type(value) in (*_MAPPINGS, *torch.serialization.get_safe_globals())
-        return None if allowed else refused
-    buffer = io.BytesIO()
     try:
-        torch.save(value, buffer)
+        trial.load(value)
     except MemoryError:
         raise
-    except Exception as error:
-        return str(error).partition(" at 0x")[0]
-    buffer.seek(0)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.load(buffer, map_location="cpu", weights_only=True)
+    except Unsaveable as problem:  # the plan will name a freed tensor
+        if problem.cause == "unpicklable":
+            return str(problem.__cause__ or problem).partition(" at 0x")[0]
     except Exception:
-        return refused
+        return "a resume, which loads with weights_only=True, would not accept it"
     return None

@@ -11,6 +11,7 @@ from suresave import loading, notices, phrasing
 from suresave.causes import SUMMARIES, Cause
 from suresave.distributed.team import Team
 from suresave.errors import BadFileError, CheckpointError
+from suresave.formats import keypaths
 from suresave.formats.run_folder import (
     FRAME_FILE,
     OWN_KEY,
@@ -21,6 +22,7 @@ from suresave.formats.run_folder import (
 )
 from suresave.storage import faults
 from suresave.training import portable, random_state
+from suresave.training.backup import Backup
 from suresave.training.entries import Entry
 from suresave.training.folder import Folder
 
@@ -56,7 +58,14 @@ def resume(
                 folder.passed_over.add(candidate.path)
             say(f"Passing over {candidate.path}: {_reason(error)}")
             continue
-        team.all_decide("resume", reading.restore, lambda _: None)
+        backup = Backup()
+        try:
+            team.all_decide("resume", functools.partial(reading.restore, backup), lambda _: None)
+        except CheckpointError as error:
+            changed = phrasing.listing(backup.put_back())
+            fate = f"{changed} may be partly restored." if changed else "Nothing was restored."
+            error.args = (f"{error}\n{fate}",)
+            raise
         if team.rank == 0:
             _announce(candidate, candidates, reading.remarks)
         return candidate.label
@@ -152,8 +161,11 @@ class _Reading:
         misfits = [
             f"the checkpoint has no entry {name!r}" for name in names if name not in self._state
         ]
+        state = self._state | self._mine()["entries"]
+        kinds = self._state[OWN_KEY].get("optimizers", {})
         for entry in self._entries:
-            misfits += entry.misfits(self._state[entry.name]) if entry.name in self._state else []
+            if entry.name in state:
+                misfits += entry.misfits(state[entry.name], kinds.get(entry.name))
         if misfits:
             raise self._mismatch("\n".join(misfits) + "\nNothing was restored.")
         if unused := [name for name in self._state if name not in (*names, OWN_KEY)]:
@@ -161,16 +173,22 @@ class _Reading:
                 f"It also holds {phrasing.listing(unused)}, which the state does not name."
             )
 
-    def restore(self) -> None:
-        own, team = self._state.pop(OWN_KEY), self._team
+    def _mine(self) -> dict[str, Any]:
+        """What this rank had of its own. With another number of ranks, that means nothing."""
+        ranks = self._state[OWN_KEY]["ranks"]
+        mine = ranks[self._team.rank] if len(ranks) == self._team.size else {}
+        return {"entries": {}, "patches": {}, "notes": {}, **mine}
+
+    def restore(self, backup: Backup) -> None:
+        mine, own, team = self._mine(), self._state.pop(OWN_KEY), self._team
         ranks = own["ranks"]
         is_same_team = len(ranks) == team.size
-        mine = ranks[team.rank] if is_same_team else {"entries": {}, "notes": {}}
         notes = {**own["notes"], **mine["notes"]}
         # Loaders come last: starting one forks workers, which should see the restored state.
         for entry in sorted(self._entries, key=lambda entry: entry.is_data):
             if entry.is_data and not is_same_team:
                 continue
+            backup.take(entry)
             live = functools.cache(entry.capture)
             try:
                 saved = self._state.pop(entry.name)
@@ -178,7 +196,11 @@ class _Reading:
                     saved = mine["entries"][entry.name]
                 elif self._shards is not None:
                     saved = self._with_tensors(entry, saved, own["tensors"], live)
-                entry.restore(portable.rebuild(saved, notes.get(entry.name, ()), live))
+                for path, part in mine["patches"].get(entry.name, ()):
+                    saved = portable.replace_at(saved, path, lambda _, new=part: new)  # type: ignore[misc]
+                saved = portable.rebuild(saved, notes.get(entry.name, ()), live)
+                self.remarks += entry.remarks(saved)
+                entry.restore(saved)
             except CheckpointError:
                 raise
             except Exception as error:
@@ -189,6 +211,16 @@ class _Reading:
                     raise CheckpointError(cause, f"Cannot restore {entry.name}: {error}") from error
                 why = f"{entry.name}.load_state_dict() raised {type(error).__name__}: {error}"
                 raise self._mismatch(why) from error
+        left_out = [
+            keypaths.spell([name, *path])
+            for name, found in notes.items()
+            for path, kind, *_ in found
+            if kind == "dropped"
+        ]
+        if left_out:
+            self.remarks.append(
+                f"{phrasing.listing(left_out)} could not be saved, and keeps its present value."
+            )
         if team.rank < len(ranks):
             theirs = ranks[team.rank]
             random_notes = {**own["notes"], **theirs["notes"]}.get(OWN_KEY, ())
@@ -198,6 +230,13 @@ class _Reading:
                 f"It holds the data positions of {phrasing.count(len(ranks), 'rank')}, and there "
                 f"are {team.size} now. All else is restored, but the data starts afresh."
             )
+            differing = {
+                name for each in ranks for name in (*each["entries"], *each.get("patches", ()))
+            }
+            if names := [e.name for e in self._entries if e.name in differing and not e.is_data]:
+                self.remarks.append(
+                    f"The ranks differed in {phrasing.listing(names)}. All get rank 0's now."
+                )
 
     def _with_tensors(self, entry: Entry, saved: Any, tensors: Any, live: Callable[[], Any]) -> Any:
         targets = {}

@@ -24,8 +24,8 @@ from suresave.storage.system import system
 from suresave.storage.targets import PathTarget
 from suresave.tensors import planning
 from suresave.tensors.planning import Prepared
-from suresave.training import frames, scanning, shard_folders
-from suresave.training.capturing import Capture, Personal
+from suresave.training import capturing, frames, scanning, shard_folders
+from suresave.training.capturing import Capture, Digests, Personal
 from suresave.training.entries import Entry
 from suresave.training.folder import Folder
 from suresave.training.metrics import Metrics
@@ -74,27 +74,42 @@ class Saver:
                 prepared = planning.prepare(
                     state, "drop" if drop else "raise", path, last_record=last_record
                 )
+                if not drop:
+                    capture.rehearse_resume(path)
             if self.is_sharded or self._team.rank == 0:
                 self._warn_once(prepared.plan.warnings)
-                delivery.rehearse(prepared.plan.nbytes, PathTarget(path, system.native_path(path)))
+                target = PathTarget(path, system.native_path(path))
+                delivery.rehearse(prepared.plan.nbytes, target, rename=self._team.rank == 0)
             if self.is_sharded and self._team.rank == 0:
                 shard_folders.rehearse_rename(self._folder.path, self._token)
             return prepared, capture.shape_digest()
 
-    def start(self, request: Request) -> Job[None]:
+    def start(self, request: Request, *, alone: bool = False) -> Job[None]:
         """Returns once the state may change. The job's outcome is the same on every rank."""
-        team = Team() if request.interrupted else self._team  # the others may be gone or stuck
+        team = Team() if alone else self._team
         meeting = team.meeting(f"save step {request.step}")
         path = self._path(request.step, request.interrupted is not None, self.is_sharded)
 
-        def capture() -> tuple[Capture, Personal | None]:
+        def capture() -> tuple[Capture, Digests]:
             with _as_checkpoint_errors(path):
                 captured = Capture(self._entries, path, drop=True)
-                return captured, captured.personal() if team.size > 1 else None
+                return captured, captured.digests() if team.size > 1 else {}
+
+        def personal() -> Personal | None:
+            if isinstance(own, CheckpointError) or team.size == 1:
+                return None
+            theirs = meeting.hear() if team.rank else own[1]
+            with _as_checkpoint_errors(path):
+                return None if theirs is None else own[0].personal(own[1], theirs)
 
         own = outcome_of(capture)
         try:
-            meeting.bring("arrival", own if isinstance(own, CheckpointError) else own[1])
+            meeting.bring("arrival", own if isinstance(own, CheckpointError) else None)
+            if team.rank == 0:
+                meeting.announce(None if isinstance(own, CheckpointError) else own[1])
+            meeting.bring("personal", mine := outcome_of(personal))
+            if isinstance(mine, CheckpointError) and mine.cause == "rank-hang":
+                raise mine
         except CheckpointError as error:
             return self.queue(request, _raising(error))
         if self.is_sharded:
@@ -102,13 +117,25 @@ class Saver:
         if team.rank:
             return self.queue(request, lambda: meeting.conclude(lambda: None))
         try:
-            ranks = meeting.gather("arrival")
+            ranks = self._gather_personal(meeting)
             assert not isinstance(own, CheckpointError)
             with _as_checkpoint_errors(path):
                 return self._start_file(request, meeting, path, own[0], ranks)
         except CheckpointError as error:
             fail = _raising(error)
             return self.queue(request, lambda: meeting.conclude(fail))
+
+    def _gather_personal(self, meeting: Meeting) -> list[Personal]:
+        meeting.gather("arrival")  # which raises what has failed on any rank
+        ranks: list[Personal] = meeting.gather("personal")
+        for name in capturing.differing_weights(self._entries, ranks):
+            self._warn_once(
+                [
+                    f"The ranks' {name!r} are not the same, so each rank's own is saved, by way of "
+                    "rank 0's memory. Under DDP they would be."
+                ]
+            )
+        return ranks
 
     def queue(self, request: Request, work: Callable[[], None]) -> Job[None]:
         job = Job(self._queue.path, lambda: _reporting(request, work), log_failure=False)
@@ -141,6 +168,7 @@ class Saver:
                 raise
             self._warn_once(outcome.warnings)
             self._folder.adopt_rescue_copies()
+            notices.saved(path, prepared.plan.nbytes, outcome.flaw)
             self._saved(path, _with_health(label, [scan.health]))
 
         return self._write(
@@ -173,7 +201,7 @@ class Saver:
                     self._folder.reclaim()
                     label = _with_health(self._label(request, len(written)), healths)
                     metadata = shards.metadata_of(written)
-                    own_part = own[0].own_part(meeting.gather("arrival"))
+                    own_part = own[0].own_part(self._gather_personal(meeting))
                     files = {
                         shards.METADATA_FILE: metadata,
                         FRAME_FILE: _saved_bytes(frame.with_(own_part, crc32(metadata))),
@@ -182,8 +210,9 @@ class Saver:
                     sizes = {shards.file_name(r): each.nbytes for r, each in enumerate(written)}
                     shard_folders.commit(staging, path, sizes, files, request.policy)
             except CheckpointError:
-                shard_folders.remove(staging)
+                shard_folders.abandon(staging)
                 raise
+            notices.saved(path, sum(sizes.values()), "")
             self._saved(path, label)
 
         try:

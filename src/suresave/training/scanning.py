@@ -46,6 +46,7 @@ class _Span(NamedTuple):
 class Health:
     non_finite: list[str] = field(default_factory=list)
     weights_crc: int | None = None
+    unusual: set[int] = field(default_factory=set)  # the offsets of those with NaN or infinity
 
 
 class Scan:
@@ -65,29 +66,39 @@ class Scan:
         self._last_record = (self._offsets[-1], self._sizes[-1], encode)
 
 
+class _NoFramer:
+    def prepare(self, start: int, chunk: memoryview) -> None:
+        pass
+
+    def seal(self, start: int, chunk: memoryview, prepared: None) -> None:
+        pass
+
+
 class _ScanningFramer:
     def __init__(self, scan: Scan, inner: Framer | None) -> None:
-        assert inner is not None
         self._scan = scan
-        self._inner = inner
+        self._inner = inner or _NoFramer()
         self._health = scan.health = Health()
 
     def prepare(
         self, start: int, chunk: memoryview
-    ) -> tuple[Any, list[tuple[_Span, bool, int, int]]]:
+    ) -> tuple[Any, list[tuple[_Span, int, int, int]]]:
         scan, stop, seen = self._scan, start + len(chunk), []
         for span in scan.spans[
             max(0, bisect_right(scan.starts, start) - 1) : bisect_right(scan.starts, stop)
         ]:
             if data := chunk[max(span.start - start, 0) : max(span.stop - start, 0)]:
                 crc = crc32(data) if span.is_weight else 0
-                seen.append((span, _is_sound(data, span), crc, len(data)))
+                seen.append((span, _past_infinity(data, span.dtype), crc, len(data)))
         return None if self._is_late(stop) else self._inner.prepare(start, chunk), seen
 
     def seal(self, start: int, chunk: memoryview, prepared: Any) -> None:
         framed, seen = prepared
         health = self._health
-        for span, is_sound, crc, nbytes in seen:
+        for span, excess, crc, nbytes in seen:
+            is_sound = excess < 0 or (excess == 0 and span.may_be_infinite)
+            if excess >= 0:
+                health.unusual.add(span.start)
             if span.is_weight:
                 health.weights_crc = crc32_combine(health.weights_crc or 0, crc, nbytes)
             if not is_sound and len(health.non_finite) < MOST_NAMED:
@@ -108,7 +119,7 @@ class _ScanningFramer:
 
 def _spans(payload: TensorPayload, watched: Sequence[Watched]) -> Iterator[_Span]:
     places = {
-        (source[1], source[0].data_ptr()): (offset, size)
+        (source[1], source[0].data_ptr() + source[2]): (offset, size)
         for source, offset, size in zip(
             payload.sources, payload.offsets, payload.sizes, strict=True
         )
@@ -131,12 +142,12 @@ def _spans(payload: TensorPayload, watched: Sequence[Watched]) -> Iterator[_Span
                 break
 
 
-def _is_sound(data: memoryview, span: _Span) -> bool:
-    if span.dtype not in _FLOATS:
-        return True
-    item_bytes, infinity = _FLOATS[span.dtype]
-    magnitude = _largest_magnitude(data, item_bytes)
-    return magnitude < infinity or (magnitude == infinity and span.may_be_infinite)
+def _past_infinity(data: memoryview, dtype: torch.dtype) -> int:
+    """Below 0 if all numbers are finite, 0 if the worst is infinite, and above for NaN."""
+    if dtype not in _FLOATS:
+        return -1
+    item_bytes, infinity = _FLOATS[dtype]
+    return _largest_magnitude(data, item_bytes) - infinity
 
 
 def _largest_magnitude(data: memoryview, item_bytes: int) -> int:

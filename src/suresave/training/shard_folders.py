@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from suresave import notices
 from suresave.errors import StorageError
 from suresave.formats.run_folder import FRAME_FILE, LABEL_FILE
-from suresave.storage import faults, temporaries
+from suresave.storage import failed_saves, faults, temporaries
 from suresave.storage.delivery import Policy
 from suresave.storage.system import system
 from suresave.training import relabelling
@@ -84,6 +85,16 @@ def discard(path: str) -> None:
     hidden = os.path.join(parent, f"{UNFINISHED_PREFIX}{name}-{os.urandom(4).hex()}")
     os.rename(path, hidden)
     remove(hidden)
+
+
+def abandon(staging: str) -> None:
+    """Shards can be read only through their metadata. With that they are a whole checkpoint."""
+    if os.path.exists(os.path.join(staging, ".metadata")) and (
+        kept := failed_saves.keep(staging, os.path.dirname(staging))
+    ):
+        notices.warning(failed_saves.describe(kept))
+    else:
+        remove(staging)
 
 
 def remove_unfinished(folder: str) -> None:

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from suresave.distributed.guard import ensure_guard, guard
+from suresave.distributed.guard import ensure_guard, guard, observer, watcher
+from suresave.storage import activity
 from tests.distributed.guard.jobs import (
     ALLOWANCE,
     GRACE,
@@ -167,6 +168,39 @@ def test_a_save_in_flight_is_finished_first(tmp_path, under_torchrun):
         job.release("go-on")
         job.assert_ends_in_failure(time.time(), ALLOWANCE)
     assert torch.equal(torch.load(tmp_path / "last.pt")["weight"], torch.arange(1000))
+
+
+@pytest.mark.parametrize("has_its_copy", [True, False])
+def test_on_nccl_a_save_is_given_up_only_if_it_waits_for_the_device_itself(
+    tmp_path, monkeypatch, has_its_copy
+):
+    """There a collective is only queued, so a stuck rank stands in its next `loss.item()`."""
+    monkeypatch.setattr(observer, "_has_gpu", lambda: True)
+    monkeypatch.setattr(watcher, "_STUCK_COPY_SECONDS", 1)
+
+    class Loss:
+        item = threading.Lock().acquire
+
+    def wait_for_the_device():
+        with activity.doing("waiting for the device"):
+            mark("saving")
+            wait_for("never")
+
+    def body(rank):
+        if rank == 0:
+            save = (lambda: save_slowly("last.pt")) if has_its_copy else wait_for_the_device
+            threading.Thread(target=save).start()
+        wait_for("saving")
+        while rank == 0:
+            Loss.item()
+        os._exit(3)
+
+    with running(tmp_path, body) as job:
+        if has_its_copy:
+            job.wait_for_output("Rank 0 finishes its save first")
+            job.release("go-on")
+        assert job.exit_codes() == [1, 3]
+    assert (tmp_path / "last.pt").exists() == has_its_copy
 
 
 def test_ending_a_rank_ends_its_workers_but_not_what_it_has_detached(tmp_path):

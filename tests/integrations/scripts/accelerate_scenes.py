@@ -69,6 +69,13 @@ def whole(folder):
     )
 
 
+def named_by_the_script(folder):
+    loop = Loop(folder)
+    for step in range(4):
+        loop.step()
+        loop.accelerator.save_state(f"{folder}/step_{step}")
+
+
 def interrupted(folder):
     Loop(folder, limit=1).at_save(3, scenes.hold).train()
 

@@ -1,9 +1,12 @@
 """A script for Hugging Face's Trainer."""
 
+import glob
 import json
 import os
+import time
 
 import moments
+import numpy
 import scenes
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
@@ -126,6 +129,43 @@ def best(folder):
         with open(f"{folder}/{name}/trainer_state.json") as file:
             stored[name] = json.load(file)["best_model_checkpoint"]
     scenes.report(best=trainer.state.best_model_checkpoint, stored=stored)
+
+
+def best_without_a_limit(folder):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "score"}
+    finish(trainer_for(folder, scores=[1, 3, 2, 2], load_best_model_at_end=True, **options))
+
+
+def metric_that_is_not_json(folder):
+    trainer = trainer_for(folder, max_steps=2)
+
+    class Logger(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            trainer.log({"score": numpy.float32(0.5)})
+
+    trainer.add_callback(Logger())
+    trainer.train()
+
+
+def late_rank_1(folder):
+    """It comes to the save of step 4 only once rank 0 has written all of its part."""
+
+    class Late(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 4 and os.environ["RANK"] == "1":
+                while not glob.glob(f"{folder}/.suresave-*/checkpoint-4/trainer_state.json"):
+                    time.sleep(0.01)
+                time.sleep(11)  # longer than rank 0 waits for a rank without suresave
+                scenes.say(f"MEANWHILE {glob.glob('checkpoint-*', root_dir=folder)}")
+
+    trainer = trainer_for(folder, max_steps=4, save_total_limit=1)
+    trainer.add_callback(Late())
+    trainer.store_flos = lambda: None  # the save's one collective, which a search also leaves out
+    trainer.train()
+    if os.environ["RANK"] == "0":
+        trainer.state.global_step = 5
+        trainer._save_checkpoint(trainer.model, None)  # alone, as a signal handler might
+    trainer.accelerator.wait_for_everyone()
 
 
 def reused_folder(folder):

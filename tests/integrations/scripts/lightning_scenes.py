@@ -98,6 +98,12 @@ def full_disk(folder):
     fit(Model(), saver(folder), AtSave(2, lambda _: scenes.fill_disk(folder)))
 
 
+def monitored(folder):
+    model = Model()
+    model.on_train_epoch_end = lambda: model.log("score", abs(model.current_epoch - 1.0))
+    fit(model, saver(folder, monitor="score", save_top_k=-1))
+
+
 def unwritable(folder):
     trainer = fit(Model(), enable_checkpointing=False, epochs=1)
     os.mkdir(folder, 0o555)

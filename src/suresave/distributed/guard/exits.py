@@ -25,6 +25,7 @@ from suresave.distributed.guard.observer import format_error
 class Exit:
     how: str
     error: str = ""
+    exception: BaseException | None = None
     time: float = field(default_factory=time.time)
 
 
@@ -33,7 +34,7 @@ class _Request:
     """A call of `sys.exit`, which the program may yet catch."""
 
     code: int
-    error: str
+    exception: BaseException | None
     frames: list[FrameType]
 
     def was_caught(self) -> bool:
@@ -43,18 +44,18 @@ class _Request:
 
 exit_now = os._exit
 
-_ends: Callable[[Exit | None], None] | None = None
+_listeners: list[Callable[[Exit | None], None]] = []
 _request: _Request | None = None
 
 
 def listen(ends: Callable[[Exit | None], None]) -> None:
     """`ends` is called as the process ends, with None if all went well."""
-    global _ends
-    if _ends is None:
+    if not _listeners:
         atexit.register(_at_exit)
         _wrap_sys_exit()
         _wrap_os_exit()
-    _ends = ends
+    if ends not in _listeners:
+        _listeners.insert(0, ends)  # the guard came first and goes last, as it may not return
 
 
 def failure_in_shutdown() -> Exit | None:
@@ -74,10 +75,10 @@ def _failure() -> Exit | None:
     if error is not None and trace is not None and _is_outermost(trace.tb_frame):
         if isinstance(error, KeyboardInterrupt):
             return Exit("was interrupted")
-        return Exit(f"died of {type(error).__name__}", format_error(error))
+        return Exit(f"died of {type(error).__name__}", format_error(error), error)
     request = _request
     if request is not None and request.code and not request.was_caught():
-        return Exit(f"exited with code {request.code}", request.error)
+        return _exit_with(request.code, request.exception)
     return None
 
 
@@ -91,16 +92,24 @@ def _at_exit() -> None:
     if caller and str(caller.f_globals.get("__name__")).startswith("multiprocessing."):
         return  # a forked child of Python 3.13, which has yet to give its code to `os._exit`
     failure, _request = _failure(), None
-    if _ends is not None:
-        _ends(failure)
+    _tell(failure)
 
 
-def _error_behind(code: int) -> str:
+def _tell(failure: Exit | None) -> None:
+    for ends in list(_listeners):
+        ends(failure)
+
+
+def _exit_with(code: int, error: BaseException | None) -> Exit:
+    return Exit(f"exited with code {code}", format_error(error) if error else "", error)
+
+
+def _error_behind(code: int) -> BaseException | None:
     error = sys.exc_info()[1]
     if code and isinstance(error, Exception):
-        return format_error(error)
+        return error
     # multiprocessing catches its child's exit, and exits again with the same code.
-    return _request.error if _request is not None and _request.code == code else ""
+    return _request.exception if _request is not None and _request.code == code else None
 
 
 def _wrap_sys_exit() -> None:
@@ -127,9 +136,8 @@ def _wrap_os_exit() -> None:
     @functools.wraps(stock)
     def _exit(status: int) -> NoReturn:
         with suppress(BaseException):  # nothing may keep it from exiting
-            if _ends is not None and isinstance(status, int):
-                how = f"exited with code {status}"
-                _ends(Exit(how, _error_behind(status)) if status else None)
+            if isinstance(status, int):
+                _tell(_exit_with(status, _error_behind(status)) if status else None)
         stock(status)
 
     for module in list(sys.modules.values()):  # also after `from os import _exit`

@@ -47,7 +47,7 @@ class Observer:
         self._rank = rank
         self._pulse, self._effort = Pulse(), Effort()
         self._last_look = time.monotonic()
-        self._counts: tuple[int, ...] = ()
+        self._counts: dict[str, int] = {}
         self._native_threads: object = None
         self._still_seconds = 0.0
         # By id, as an exception would keep its frames' tensors alive.
@@ -55,6 +55,7 @@ class Observer:
         if (error := handled_error()) is not None:
             self._handlers[id(error)] = _Handler(time.time(), _SETTLED_AFTER_LOOKS)
         self.clock = 0.0  # in seconds, not counting those spent suspended
+        self._device_waits: dict[object, float] = {}  # each with the clock when it was first seen
         self.native_seconds = 0.0  # since the main thread last ran Python
         self.last_python = (self._last_look, self._last_look)  # between these two looks
 
@@ -66,6 +67,8 @@ class Observer:
         elapsed = 0 if was_suspended else elapsed
         self.clock += elapsed
 
+        waits = self._device_waits
+        self._device_waits = {w: waits.get(w, self.clock) for w in activity.device_waits()}
         stack, native_threads = _stacks()
         counts, save, on_accelerator = private.collectives_begun(), activity.current(), _has_gpu()
         progressed = counts != self._counts
@@ -91,11 +94,16 @@ class Observer:
             place,
             places.describe(stack),
             self._still_seconds,
-            f"{zlib.crc32(repr(counts).encode()):x}",
+            f"{zlib.crc32(repr(list(counts.values())).encode()):x}",
             save,
             handler.text if handler else "",
             handler.since if handler else 0,
         )
+
+    @property
+    def device_wait_seconds(self) -> float:
+        """For how long a save has been waiting for one and the same copy from a device."""
+        return self.clock - min(self._device_waits.values(), default=self.clock)
 
     def _handler(self, progressed: bool, is_waiting: bool) -> _Handler | None:
         if (error := handled_error()) is None:

@@ -24,6 +24,7 @@ _GOODBYE_SECONDS = 2.0
 _RECOVERED_SECONDS = 1.0
 _UNANSWERED_SECONDS = 1.75  # after Ctrl+C: with no word from the store, the rank decides alone
 _PRESS_MEMORY_SECONDS = 10.0  # a program that has run on for so long has dealt with it
+_STUCK_COPY_SECONDS = 5.0  # a copy also waits for the step that is queued before it
 _FAILED, _INTERRUPTED = 1, 130
 
 
@@ -200,9 +201,9 @@ class Watcher:
             self._ending_since = min(self._ending_since, time.monotonic())
 
     def _is_saving(self, status: Status) -> bool:
-        # A save that waits for a device which waits for other ranks will never finish.
-        is_blocked = status.place == "device sync" and status.still_seconds > 1
-        if not status.is_writing or is_blocked:
+        # A save that waits for a device which waits for other ranks will never finish. One that
+        # has its copy goes on, wherever the main thread stands.
+        if not status.is_writing or self._observer.device_wait_seconds > _STUCK_COPY_SECONDS:
             return False
         return self._decision is None or not self._save_progress.has_stalled(self._observer.clock)
 

@@ -9,7 +9,10 @@ from suresave.storage import folders
 _NAME = re.compile(r"checkpoint_(\d+)")
 _RANDOM_STATE = re.compile(r"random_states_\d+\.pkl")
 _CUSTOM_STATE = re.compile(r"custom_checkpoint_\d+\.pkl")
-_LARGE_PARTS = ("model", "pytorch_model", "optimizer")
+_PARTS = (
+    "model", "pytorch_model", "optimizer", "scheduler", "scaler", "sampler", "dl_state_dict",
+    "random_states", "custom_checkpoint",
+)  # fmt: skip
 
 
 def numbered_in(folder: str) -> list[str]:
@@ -31,7 +34,6 @@ def is_complete(checkpoint: str, custom_count: int) -> bool:
     return all(zipfile.is_zipfile(os.path.join(checkpoint, name)) for name in (*random, *custom))
 
 
-def saved_bytes(folder: str) -> int:
-    """Of the state in a folder that may hold much else."""
-    parts = (name for name in folders.names_in(folder) if name.startswith(_LARGE_PARTS))
-    return sum(folders.tree_bytes(os.path.join(folder, name)) for name in parts)
+def saved_in(folder: str) -> list[str]:
+    """The names of the state in a folder that may hold much else."""
+    return [name for name in folders.names_in(folder) if name.startswith(_PARTS)]

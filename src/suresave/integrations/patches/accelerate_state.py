@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -9,13 +10,16 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
+from suresave.distributed.party import current_party
 from suresave.integrations import chores, cues, rehearsal, retiring, staging
-from suresave.integrations.patches import accelerate_folders, hooking, redirecting
+from suresave.integrations.patches import accelerate_folders, hooking
 from suresave.integrations.patches.hooking import Call
 from suresave.integrations.rehearsal import Files, Schedule
 from suresave.integrations.run import Run
-from suresave.storage import folders, targets, temporaries
+from suresave.storage import failed_saves, folders, targets
+from suresave.tensors import walking
 
+_SETTING = "total_limit of ProjectConfiguration"
 _SMALL_FILES_BYTES = 256 << 10
 
 _accelerators: "WeakKeyDictionary[Any, ref[Any]]" = WeakKeyDictionary()  # of each optimizer
@@ -28,6 +32,7 @@ def patch(module: ModuleType, run: Run) -> None:
     hooks = [
         (hooking.find(accelerator, "save_state", "self", "output_dir"), _save),
         (hooking.find(accelerator, "load_state", "self", "input_dir"), _load),
+        (hooking.find(accelerator, "__init__", "self"), _enrol),
         (hooking.find(accelerator, "prepare", "self"), _prepare),
         (hooking.find(optimizer, "step", "self"), _step),
     ]
@@ -42,7 +47,8 @@ def _save(run: Run, call: Call) -> Any:
     if not targets.is_path(folder) or not str(folder) or targets.is_url(str(folder)):
         return call.proceed()
     if is_numbered:
-        return _save_and_rotate(run, call)
+        with run.bridging():
+            return _save_and_rotate(run, call)
     path = _without_link(os.fspath(folder))
     result = _write(run, call, path, [os.path.dirname(path) or os.curdir, path])
     return result and Path(folder)
@@ -83,16 +89,15 @@ def _save_and_rotate(run: Run, call: Call) -> Any:
 
 def _write(run: Run, call: Call, target: str, homes: list[str]) -> Any:
     accelerator = call["self"]
-    ranks, replaced_bytes = accelerator.num_processes, accelerate_folders.saved_bytes(target)
-    if why := staging.why_not(ranks, accelerator.device, accelerator._models):
-        staging.warn_unstaged(run, target, why)
-        return call.proceed(output_dir=target)
+    ranks = accelerator.num_processes
+    why = staging.why_not(ranks, accelerator.device, accelerator._models)
+    options: dict[str, Any] = {"replaced": accelerate_folders.saved_in(target), "why_unstaged": why}
     settings = accelerator.project_configuration
     iteration = settings.iteration
     try:
-        with staging.staged(run, target, homes, ranks, replaced_bytes) as folder:
+        with staging.staged(run, target, homes, ranks, **options) as folder:
             # Its hooks get the folder, and may count on the type that the script passed.
-            return call.proceed(output_dir=Path(folder) if _is_path(call) else folder)
+            return call.proceed(output_dir=Path(folder.path) if _is_path(call) else folder.path)
     except BaseException:
         settings.iteration = iteration
         raise
@@ -115,7 +120,7 @@ def _tensor_bytes(accelerator: Any) -> int:
     weights = [list(model.parameters()) for model in accelerator._models]
     states = [getattr(each.optimizer, "state", {}) for each in accelerator._optimizers]
     moments = [list(state.values()) for state in states if isinstance(state, dict)]
-    return redirecting.tensor_bytes([weights, moments])
+    return walking.tensor_bytes([weights, moments])
 
 
 def _warn_if_shadowed(run: Run, target: str, kept: list[str]) -> None:
@@ -147,6 +152,12 @@ def _load(run: Run, call: Call) -> Any:
     return call.proceed()
 
 
+def _enrol(run: Run, call: Call) -> None:
+    call.proceed()
+    with suppress(RuntimeError, TimeoutError):  # rank 0 then takes it for one without suresave
+        current_party()
+
+
 def _prepare(run: Run, call: Call) -> Any:
     result, accelerator = call.proceed(), call["self"]
     for optimizer in accelerator._optimizers:
@@ -156,7 +167,7 @@ def _prepare(run: Run, call: Call) -> Any:
         rehearsal.announce(partial(_schedule, accelerator.project_configuration))
     # Accelerate's own examples resume from the newest folder, whatever its name.
     for folder in filter(None, (os.curdir, accelerator.project_dir)):
-        temporaries.sweep(os.path.abspath(folder))
+        failed_saves.recover(os.path.abspath(folder))
     return result
 
 
@@ -193,7 +204,9 @@ def _schedule(settings: Any) -> Schedule:
         return Schedule()
     parent = _parent(settings)
     present = len(accelerate_folders.numbered_in(parent))
-    return Schedule(parent, settings.total_limit or None, None, present)
+    return Schedule(
+        parent, settings.total_limit or None, None, present, deletes_first=True, setting=_SETTING
+    )
 
 
 def _parent(project: Any) -> str:

@@ -15,12 +15,12 @@ import torch
 
 from suresave.errors import CheckpointError
 from suresave.formats import keypaths
-from suresave.integrations import chores, spares, unpublished
+from suresave.integrations import chores, spares
 from suresave.integrations.patches import hooking
 from suresave.integrations.patches.hooking import Call
 from suresave.integrations.run import Run
 from suresave.integrations.spares import Spare
-from suresave.storage import delivery, folders, targets, temporaries
+from suresave.storage import delivery, failed_saves, faults, folders, targets, temporaries
 from suresave.storage.system import system
 from suresave.tensors import planning, walking
 from suresave.tensors.collecting import BadTensor, Collector
@@ -95,17 +95,20 @@ def _save(run: Run, call: Call) -> Any:
     is_local = folder and not targets.is_url(folder) and not os.path.isfile(folder)
     if not (call["shard"] and is_local):
         return call.proceed()
-    with unpublished.until_published(run, has_numbered_shards=True):
+    with run.saving_a_folder() as files:
+        files.watch(folder, is_counted=_is_rank_0())
         return _save_shards(run, call, folder) if _is_rank_0() else call.proceed()
 
 
 def _save_shards(run: Run, call: Call, folder: str) -> Any:
     chores.make_folder(run, folder)
-    _discard_spares(folder)
+    for left in _idle_spares(folder):
+        left.keep_as_failed(was_killed=True)
     if not (old := _indexes(folder)):
         return call.proceed()  # nothing leads to these shards until their index, which comes last
     if reason := _why_no_spare(call["self"], folder, old):
-        unpublished.warn_of_overwrite(run, folder, reason)
+        run.warn_of_replacing(folder, reason)
+        run.bridge(folder, {*old, *(name for index in old.values() for name in _files_in(index))})
         return call.proceed()
     spare = Spare(folder, spares.next_number(folder))
     try:
@@ -113,8 +116,13 @@ def _save_shards(run: Run, call: Call, folder: str) -> Any:
         result = call.proceed(checkpoint=spare.path)
         with chores.naming_the_cause(folder, folder):
             _publish(run, spare, old)
-    finally:
-        _discard_spares(folder)
+    except BaseException:
+        if spare in _idle_spares(folder):
+            spare.keep_as_failed()
+        raise
+    for left in _idle_spares(folder):
+        left.discard()
+    failed_saves.note_commit(folder)
     return result
 
 
@@ -131,6 +139,8 @@ def _why_no_spare(checkpoint_io: Any, folder: str, old: dict[str, Any]) -> str |
         probe = temporaries.new_path(targets.real_path(folder))
         delivery.rehearse(nbytes + nbytes // 100, targets.PathTarget(folder, probe))
     except CheckpointError as error:
+        if error.cause in faults.NO_ROOM and failed_saves.give_way(folder, nbytes):
+            return _why_no_spare(checkpoint_io, folder, old)
         return spares.WHY_IN_PLACE.get(error.cause)
     return None
 
@@ -160,11 +170,10 @@ def _leading_into(spare: Spare, index: dict[str, Any]) -> dict[str, Any]:
     return {"metadata": metadata, "weight_map": files}
 
 
-def _discard_spares(folder: str) -> None:
+def _idle_spares(folder: str) -> list[Spare]:
+    """Those into which no index leads."""
     needed = {os.path.dirname(f) for index in _indexes(folder).values() for f in _files_in(index)}
-    for spare in spares.found_in(folder):
-        if spare.name not in needed:
-            spare.discard()
+    return [spare for spare in spares.found_in(folder) if spare.name not in needed]
 
 
 def _indexes(folder: str) -> dict[str, Any]:

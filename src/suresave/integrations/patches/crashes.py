@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import ModuleType, TracebackType
 from typing import Any
 
-from suresave import diagnosis, notices, phrasing
+from suresave import diagnosis, notices, phrasing, signals
 from suresave.errors import CheckpointError
 from suresave.integrations.patches.hooking import rebind
 from suresave.integrations.run import Run
@@ -21,6 +21,9 @@ def watch(torch: ModuleType, run: Run) -> None:
         kind: type[BaseException], error: BaseException, where: TracebackType | None
     ) -> None:
         earlier_hook(kind, error, where)
+        rescuing = sys.modules.get("suresave.integrations.rescuing")  # only once there was a save
+        if rescuing is not None and not (sys.flags.inspect or hasattr(sys, "ps1")):
+            rescuing.take(error)
         if isinstance(error, Exception) and not isinstance(error, CheckpointError):  # ours says it
             with suppress(Exception):
                 why = diagnosis.explain_text(
@@ -36,16 +39,21 @@ def watch(torch: ModuleType, run: Run) -> None:
         except Exception as error:
             # Some trainers swallow this, and start again from the first epoch. Many expect a
             # refusal by weights_only, which is not worth reading the whole file for.
-            with suppress(Exception):
-                if "Unsupported global" not in str(error):
-                    _warn_if_damaged(run, args[0] if args else kwargs["f"])
+            if "Unsupported global" not in str(error):
+                _warn_if_damaged(run, args[0] if args else kwargs.get("f"))
             raise
 
     sys.excepthook = excepthook
     rebind(stock, load)
 
 
+@signals.transparent
 def _warn_if_damaged(run: Run, f: Any) -> None:
+    with suppress(Exception):
+        _examine(run, f)
+
+
+def _examine(run: Run, f: Any) -> None:
     from suresave.repair.verdicts import verify_file
 
     path = os.fspath(f if isinstance(f, (str, os.PathLike)) else f.name)

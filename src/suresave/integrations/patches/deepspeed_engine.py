@@ -10,14 +10,15 @@ from typing import Any
 
 from suresave import phrasing
 from suresave.errors import CheckpointError
-from suresave.integrations import chores, rehearsal, unpublished
-from suresave.integrations.patches import deepspeed_saving, hooking, redirecting
+from suresave.integrations import chores, rehearsal
+from suresave.integrations.patches import deepspeed_saving, hooking
 from suresave.integrations.patches.deepspeed_elastic import layout_that_resumes
 from suresave.integrations.patches.hooking import Call
 from suresave.integrations.run import Run
-from suresave.integrations.runs.housekeeping import CHECKPOINT_FROM_BYTES
+from suresave.integrations.runs.deleting import CHECKPOINT_FROM_BYTES
 from suresave.integrations.skips import SkipWatch
 from suresave.storage import targets
+from suresave.tensors import walking
 
 _KNOWN_FROM, _KNOWN_BELOW = (0, 12), (1, 0)
 
@@ -72,7 +73,7 @@ def _save(run: Run, call: Call, known_kind: type) -> Any:
                 "`latest` in its own way: they are not protected.",
             )
             return call.proceed()
-        with unpublished.until_published(run):
+        with run.saving_a_folder():
             return _save_and_publish(run, call, folder)
 
 
@@ -172,7 +173,7 @@ def _caveat(engine: Any, without_frozen: bool) -> str:
     if engine.mp_world_size > 1 or engine.pipeline_parallelism or engine.has_moe_layers:
         return "That leaves out the weights which only other ranks have."
     shares = engine.seq_dp_world_size if engine.zero_optimization_partition_weights() else 1
-    if (nbytes := redirecting.tensor_bytes(_frozen(engine)) * shares) < CHECKPOINT_FROM_BYTES:
+    if (nbytes := walking.tensor_bytes(_frozen(engine)) * shares) < CHECKPOINT_FROM_BYTES:
         return ""
     frozen = f"{phrasing.size(nbytes)} of frozen weights"
     if without_frozen:
@@ -188,7 +189,7 @@ def _own_bytes(call: Call) -> int:
     except Exception:  # the other ranks wait for an answer, and the old files' size will do
         return 0
     once = [files.once, call.get("client_state")] if engine.save_non_zero_checkpoint else []
-    return redirecting.tensor_bytes([once, files.on_each_rank])
+    return walking.tensor_bytes([once, files.on_each_rank])
 
 
 def _local(folder: Any) -> str | None:

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from suresave.integrations import chores, spares, unpublished
+from suresave.integrations import chores, spares
 from suresave.integrations.patches.deepspeed_ranks import Ranks
 from suresave.integrations.run import Run
 from suresave.integrations.spares import Spare
-from suresave.storage import faults, folders, space, targets, temporaries
+from suresave.storage import failed_saves, faults, folders, space, targets, temporaries
 from suresave.storage.replacement import Replacement
 from suresave.storage.system import system
 
@@ -52,12 +52,15 @@ class Save:
         """Comes after a barrier, and before the first file."""
         self._tag = str(getattr(info, "tag", info))
         self._stock.create(info)
+        assert self._run.staged is not None
+        self._run.staged.watch(self._tag_folder, is_counted=self._writes_latest)
         self._ranks.call_the_roll()
         if self._ranks.are_all_protected:
             self._spare = self._agree_on_a_spare()
         else:
+            self._run.staged.flaw = "only some ranks run with suresave"
             self._run.warn_once(
-                "deepspeed ranks",
+                f"flaw {self._run.staged.flaw}",
                 "Only some ranks run with suresave, so DeepSpeed's checkpoints are not protected "
                 "as a whole. Start `suresave run` on each node, or call install() on each rank.",
             )
@@ -85,9 +88,7 @@ class Save:
     def abandon(self) -> None:
         """For a save that did not get as far as `publish`."""
         if self._spare:
-            self._spare.remove_files(self._spared)
-            with suppress(OSError):  # the last rank to come succeeds
-                os.rmdir(self._spare.path)
+            self._spare.keep_as_failed()
 
     def publish(self, as_latest: bool) -> None:
         """Comes after DeepSpeed's last barrier."""
@@ -112,6 +113,7 @@ class Save:
             with ranks.together():
                 for left in spares.found_in(self._tag_folder):
                     left.discard()
+                failed_saves.note_commit(self._tag_folder)
 
     @property
     def has_failed(self) -> bool:
@@ -128,12 +130,15 @@ class Save:
         folder, ranks = self._tag_folder, self._ranks
         for left in spares.found_in(folder):
             if not left.is_marked_whole():
-                left.discard()
+                left.keep_as_failed(was_killed=True)
         old_bytes, number = ranks.highest(_bytes_of_states(folder), spares.next_number(folder))
         if not old_bytes and number == 1:
             return None
         if reason := self._why_no_spare(old_bytes):
-            unpublished.warn_of_overwrite(self._run, folder, reason)
+            self._run.warn_of_replacing(folder, reason)
+            with ranks.together():
+                if self._writes_latest:
+                    self._run.bridge(folder)
             return None
         spare = Spare(folder, number)
         self.makedirs(spare.path)
@@ -143,11 +148,15 @@ class Save:
         """Why a second copy is impossible, where DeepSpeed's overwrite may well work."""
         folder, own_bytes = targets.real_path(self._tag_folder), self._own_bytes()
         (nbytes,) = self._ranks.total(own_bytes)
+        needed = max(nbytes, old_bytes) + _BESIDE_THE_TENSORS_BYTES
+        with self._ranks.together():
+            if self._writes_latest and space.shows_less_than(folder, needed):
+                failed_saves.give_way(folder, needed)
         free = space.free_bytes(folder)
         # If it does not fit in place either, the old one had better stay whole during the pause.
         is_hopeless = free is not None and nbytes > free + old_bytes
         cause = None
-        if free is not None and free < max(nbytes, old_bytes) + _BESIDE_THE_TENSORS_BYTES:
+        if free is not None and free < needed:
             cause = "disk-full"
         # A quota shows only in a reservation, and the ranks' add up while they are all held.
         with Replacement(targets.PathTarget(folder, temporaries.new_path(folder))) as probe:

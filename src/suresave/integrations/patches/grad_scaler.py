@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from suresave import signals
 from suresave.integrations.patches.hooking import outside_compilation
 from suresave.integrations.run import Run
 from suresave.integrations.skips import SkipWatch
@@ -30,6 +31,7 @@ def _watched(run: Run, stock: Callable[..., Any]) -> Callable[..., Any]:
     return update
 
 
+@signals.transparent
 def _count(run: Run, scaler: Any) -> None:
     try:
         if not scaler.is_enabled():

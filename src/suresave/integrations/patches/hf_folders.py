@@ -11,7 +11,7 @@ from typing import Any
 from suresave.integrations.patches import hooking
 from suresave.integrations.patches.hooking import Call
 from suresave.integrations.run import Run
-from suresave.storage import folders
+from suresave.storage import failed_saves
 
 _NAME = re.compile(r"checkpoint-(\d+)")
 _STATE = "trainer_state.json"  # the last file that the Trainer writes
@@ -68,7 +68,7 @@ def is_complete(checkpoint: str) -> bool:
 
 
 def _last_complete(run: Run, call: Call) -> Any:
-    folders.finish_commits(os.fspath(call["folder"]))
+    failed_saves.recover(os.fspath(call["folder"]))
     newest = call.proceed()
     if newest is None or is_complete(newest):
         return newest

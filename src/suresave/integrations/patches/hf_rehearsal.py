@@ -1,19 +1,25 @@
 """What a Hugging Face Trainer's checkpoint will hold, and what it will refuse to save."""
 
+import dataclasses
 import inspect
+import json
 import math
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from suresave import signals
+from suresave.formats import keypaths
 from suresave.integrations import cues, rehearsal
 from suresave.integrations.patches import hf_folders
 from suresave.integrations.rehearsal import Files, Schedule, WillFail
 from suresave.integrations.run import Run
-from suresave.tensors import private
+from suresave.tensors import private, walking
 
 
 def on_event(run: Run, event: str, handler: Any, args: Any, state: Any) -> None:
@@ -24,6 +30,41 @@ def on_event(run: Run, event: str, handler: Any, args: Any, state: Any) -> None:
         has_own_engine = _has_deepspeed(handler)
         if not has_own_engine and args.device.type != "xla":
             rehearsal.rehearse(run, lambda: _files(handler, args))
+        _check_json(run, args, lambda: _saved_state(handler, state))
+    elif event == "on_log":  # a metric may come for the first time at any step
+        _check_json(run, args, lambda: {"log_history": state.log_history[-1:]})
+
+
+def _saved_state(handler: Any, state: Any) -> dict[str, Any]:
+    exportable = sys.modules["transformers.trainer_callback"].__dict__.get("ExportableState", ())
+    callbacks = [each for each in handler.callbacks if isinstance(each, exportable)]
+    return {**vars(state), **{type(each).__name__: each.state() for each in callbacks}}
+
+
+@signals.transparent
+def _check_json(run: Run, args: Any, collect: Callable[[], dict[str, Any]]) -> None:
+    """trainer_state.json is the last file of a save, and the one that makes it count."""
+    with suppress(Exception):  # of a callback's own, which the Trainer will show
+        if args.save_strategy != "no" and (found := _not_json(collect(), [])):
+            keys, value = found
+            kind = f"{type(value).__module__}.{type(value).__qualname__}"
+            rehearsal.warn_of_failure(
+                run,
+                f"trainer_state.json cannot hold {keypaths.spell(keys)} ({kind}), which is not "
+                "JSON.\nMake it a plain value, as with float().",
+            )
+
+
+def _not_json(value: Any, keys: list[object]) -> tuple[list[object], object] | None:
+    try:
+        json.dumps(value, sort_keys=True, default=dataclasses.asdict)
+    except (TypeError, ValueError):
+        is_container = isinstance(value, (dict, list, tuple))
+        parts = walking.parts_of(value) if is_container else []
+        # An entry's place in the history would make each log another fault.
+        inner = (_not_json(part, keys + [key] * isinstance(key, str)) for key, part in parts)
+        return next(filter(None, inner), (keys, value))
+    return None
 
 
 def _files(handler: Any, args: Any) -> Files:
@@ -77,7 +118,7 @@ def _shared(weights: dict[str, Any]) -> list[str]:
 
 
 def _schedule(handler: Any, args: Any, state: Any) -> Schedule:
-    schedule = _saves_to_come(args, state)
+    schedule = replace(_saves_to_come(args, state), setting="save_total_limit of TrainingArguments")
     if not _has_deepspeed(handler):
         return schedule
     own_bytes = _bytes_beside_deepspeeds(handler.model, args.deepspeed_plugin)

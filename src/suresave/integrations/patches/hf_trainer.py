@@ -8,13 +8,17 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from suresave.distributed.team import ranks_named
 from suresave.integrations import staging
 from suresave.integrations.patches import hf_folders, hf_rehearsal, hooking
 from suresave.integrations.patches.hooking import Call
 from suresave.integrations.run import Run
 from suresave.storage import folders
 
-_after_commit: ContextVar[list[Callable[[], object]] | None] = ContextVar("after", default=None)
+_after_commit: ContextVar[list[tuple[str, Callable[[], object]]] | None] = ContextVar(
+    "after", default=None
+)
+_was_partial = False
 
 
 def patch(module: ModuleType, run: Run) -> None:
@@ -41,17 +45,16 @@ def _save(run: Run, call: Call) -> Any:
     trainer = call["self"]
     ranks, home = trainer.args.world_size, os.fspath(trainer._get_output_dir(trial=call["trial"]))
     target = os.path.join(home, f"checkpoint-{trainer.state.global_step}")
-    if why := staging.why_not(ranks, trainer.args.device, [trainer.model_wrapped]):
-        staging.warn_unstaged(run, target, why)
-        hf_folders.note_written(target)
-        return call.proceed()
+    why = staging.why_not(ranks, trainer.args.device, [trainer.model_wrapped])
     _find_earlier_best(trainer.state, home)
-    best, later = trainer.state.best_model_checkpoint, list[Callable[[], object]]()
+    run.housekeeper.best_sources["hf"] = partial(_best, trainer.state, home)
+    best, later = trainer.state.best_model_checkpoint, list[tuple[str, Callable[[], object]]]()
+    options: dict[str, Any] = {"replaced": folders.names_in(target), "why_unstaged": why}
     token = _after_commit.set(later)
     try:
         with (
-            staging.staged(run, target, [home], ranks, folders.tree_bytes(target)) as folder,
-            _replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(folder)),
+            staging.staged(run, target, [home], ranks, all_write=True, **options) as folder,
+            _replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(folder.path)),
             _put_off(run, trainer, "_push_from_checkpoint"),
             _put_off(run, trainer, "_rotate_checkpoints"),
         ):
@@ -63,9 +66,29 @@ def _save(run: Run, call: Call) -> Any:
     finally:
         _after_commit.reset(token)
     hf_folders.note_written(target)
-    for action in later:
-        action()
+    rotates = _may_rotate(run, target, folder.absent_ranks)
+    for name, action in later:
+        if rotates or "rotate" not in name:
+            action()
     return result
+
+
+def _may_rotate(run: Run, target: str, absent_ranks: list[int]) -> bool:
+    """One save by rank 0 alone does not push out a whole one. If the script goes on so, it must."""
+    global _was_partial
+    was_partial, _was_partial = _was_partial, bool(absent_ranks)
+    if absent_ranks and not was_partial:
+        run.warn_once(
+            "partial",
+            f"{target} lacks the files of {ranks_named(absent_ranks)}, which took no part in that "
+            "save. No older checkpoint is deleted for it.",
+        )
+    return was_partial or not absent_ranks
+
+
+def _best(state: Any, home: str) -> list[object]:
+    step = getattr(state, "best_global_step", None)
+    return [state.best_model_checkpoint, step and os.path.join(home, f"checkpoint-{step}")]
 
 
 def _find_earlier_best(state: Any, home: str) -> None:
@@ -105,22 +128,22 @@ def _put_off(run: Run, trainer: Any, name: str) -> Iterator[None]:
 
     def remember(*args: Any, **kwargs: Any) -> None:
         named = {key: _final(run, value) for key, value in kwargs.items()}
-        _when_committed(partial(method, *(_final(run, value) for value in args), **named))
+        _when_committed(name, partial(method, *(_final(run, value) for value in args), **named))
 
     with _replaced(trainer, name, remember):
         yield
 
 
-def _when_committed(action: Callable[[], object]) -> None:
+def _when_committed(name: str, action: Callable[[], object]) -> None:
     if (later := _after_commit.get()) is None:
         action()
     else:
-        later.append(action)
+        later.append((name, action))
 
 
 def _rotate(run: Run, call: Call) -> None:
     paths = {name: _final(run, call[name]) for name in ("output_dir", "best_model_checkpoint")}
-    _when_committed(partial(call.proceed, **paths))
+    _when_committed("rotate", partial(call.proceed, **paths))
 
 
 def _sort(call: Call) -> list[str]:

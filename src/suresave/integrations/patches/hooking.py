@@ -96,8 +96,12 @@ def version_of(module: ModuleType) -> str:
     return str(vars(package).get("__version__", "")) if package else ""
 
 
+def release_of(module: ModuleType) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version_of(module))[:2]))
+
+
 def require_version(module: ModuleType, lowest: tuple[int, ...], *, below: tuple[int, ...]) -> None:
-    numbers = tuple(map(int, re.findall(r"\d+", version_of(module))[:2]))
+    numbers = release_of(module)
     if numbers and not lowest <= numbers < below:
         start, end = (".".join(map(str, bound)) for bound in (lowest, below))
         raise UnknownVersion(f"suresave knows those from {start} and before {end}")

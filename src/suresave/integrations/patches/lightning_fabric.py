@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakSet
 
 from suresave.errors import CheckpointError, UnpicklableError
-from suresave.integrations import chores, cues, lightning_paths, rehearsal
+from suresave.integrations import cues, lightning_paths, rehearsal
 from suresave.integrations.patches import hooking, redirecting
 from suresave.integrations.patches.hooking import Call
 from suresave.integrations.run import Run
@@ -56,9 +56,13 @@ def _save(run: Run, call: Call) -> None:
     path = lightning_paths.local_path(call["filepath"])
     if path is None:
         return call.proceed()  # type: ignore[no-any-return]
-    chores.make_folder(run, lightning_paths.folder_of(path))
     try:
-        redirecting.save_state(run, call["checkpoint"], lightning_paths.target(path), call.proceed)
+        redirecting.save_state(
+            run,
+            call["checkpoint"],
+            lightning_paths.target(path),
+            lambda to: call.proceed(filepath=to),
+        )
     except UnpicklableError as error:
         # At an AttributeError, which this also is, 1.9 would save without any hyperparameter.
         raise CheckpointError(error.cause, str(error)) from error.__cause__

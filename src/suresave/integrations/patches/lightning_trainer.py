@@ -12,6 +12,7 @@ from suresave.integrations.patches.hooking import Call
 from suresave.integrations.rehearsal import Files, Schedule
 from suresave.integrations.run import Run
 
+_SETTING = "save_top_k of ModelCheckpoint"
 _CAVEAT = "That leaves out what on_save_checkpoint changes."
 
 
@@ -50,6 +51,8 @@ def _link(run: Run, call: Call) -> None:
 
 def _advance(run: Run, call: Call) -> Any:
     trainer = call["self"].trainer
+    if run.settings.keep:
+        run.housekeeper.best_sources["lightning"] = partial(_best, _savers(trainer))
     # The learning rate finder fits the same Trainer first, without its callbacks.
     owner = next(iter(_savers(trainer)), trainer)
     if not lightning_fabric.can_rehearse(trainer.strategy):
@@ -65,6 +68,13 @@ def _advance(run: Run, call: Call) -> Any:
 
 def _savers(trainer: Any) -> list[Any]:
     return [c for c in trainer.checkpoint_callbacks if hasattr(c, "save_top_k")]
+
+
+def _best(savers: list[Any]) -> list[str]:
+    """With `save_top_k=-1` it lists every checkpoint among the best."""
+    top = [path for saver in savers if saver.save_top_k > 0 for path in saver.best_k_models]
+    paths = [*top, *(saver.best_model_path for saver in savers)]
+    return [lightning_paths.local_path(path) or "" for path in paths]
 
 
 def _files(trainer: Any) -> Files:
@@ -98,11 +108,11 @@ def _schedule(trainer: Any) -> Schedule:
         for saver in savers
     ]
     if None in counts:
-        return Schedule(folder)
+        return Schedule(folder, setting=_SETTING)
     count = sum(filter(None, counts)) + sum(saver.save_last is True for saver in savers)
     if any(saver.save_top_k < 0 for saver in savers):
-        return Schedule(folder, saves=count)
-    return Schedule(folder, kept=max(count, 1))
+        return Schedule(folder, saves=count, setting=_SETTING)
+    return Schedule(folder, kept=max(count, 1), setting=_SETTING)
 
 
 def _saves_to_come(trainer: Any, saver: Any) -> int | None:

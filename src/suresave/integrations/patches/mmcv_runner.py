@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from suresave.integrations import chores, cues, pointers, rehearsal
+from suresave.integrations import cues, pointers, rehearsal
 from suresave.integrations.patches import hooking, mmengine_runner, redirecting
 from suresave.integrations.patches.hooking import Call
 from suresave.integrations.rehearsal import Files, Schedule
@@ -38,7 +38,7 @@ def patch(runner: ModuleType, run: Run) -> None:
     save.wrap(partial(_save, run))
     for counter, linking_save in linking_saves.items():
         linking_save.wrap(partial(_save_and_link, run, counter))
-    save_best.wrap(mmengine_runner.save_then_delete)
+    save_best.wrap(partial(mmengine_runner.save_then_delete, run))
     deletion.wrap(partial(mmengine_runner.retire, "filepath"))
     step.wrap(partial(_after_step, run))
 
@@ -72,8 +72,7 @@ def _save(run: Run, call: Call) -> None:
         (state,) = fetched.args
     finally:
         _is_fetching.reset(token)
-    chores.make_folder(run, os.path.dirname(path) or os.curdir)
-    redirecting.save_state(run, state, path, call.proceed)
+    redirecting.save_state(run, state, path, lambda to: call.proceed(filename=to))
 
 
 def _save_and_link(run: Run, counter: str, call: Call) -> None:

@@ -17,6 +17,7 @@ from suresave.integrations.run import Run
 from suresave.storage import targets
 
 _POINTER = "last_checkpoint"
+_SETTING = "max_keep_ckpts of CheckpointHook"
 _CAVEAT = "That leaves out what other hooks add, such as an EMA."
 _DISK: tuple[object, ...] = (None, {}, {"backend": "disk"}, {"backend": "local"})
 _OWN_ENGINES = ("DeepSpeedStrategy", "ColossalAIStrategy")
@@ -38,15 +39,15 @@ def patch_hook(module: ModuleType, run: Run) -> None:
     }
     step = hooking.find(hook, "after_train_iter", "self", "runner")
     for save in saves:
-        save.wrap(save_then_delete)
+        save.wrap(partial(save_then_delete, run))
     for parameter, deletion in deletions.items():
         deletion.wrap(partial(retire, parameter))
     step.wrap(partial(_after_step, run))
     vars(module)["open"] = partial(_open, run)
 
 
-def save_then_delete(call: Call) -> Any:
-    with retiring.after_the_save():
+def save_then_delete(run: Run, call: Call) -> Any:
+    with run.bridging(), retiring.after_the_save():
         return call.proceed()
 
 
@@ -66,13 +67,13 @@ def schedule_of(
     folder = str(hook.out_dir)
     best = len(getattr(hook, "key_indicators", ())) if getattr(hook, "save_best", None) else 0
     if hook.max_keep_ckpts > 0:
-        return Schedule(folder, kept=hook.max_keep_ckpts + best)
+        return Schedule(folder, kept=hook.max_keep_ckpts + best, setting=_SETTING)
     done, total = epochs if hook.by_epoch else steps
     if total is None:
-        return Schedule(folder)
+        return Schedule(folder, setting=_SETTING)
     regular = total // hook.interval - done // hook.interval if hook.interval > 0 else 0
     has_extra_last = hook.save_last and (hook.interval <= 0 or total % hook.interval != 0)
-    return Schedule(folder, saves=regular + has_extra_last + best)
+    return Schedule(folder, saves=regular + has_extra_last + best, setting=_SETTING)
 
 
 def _require_known_version(module: ModuleType) -> None:
@@ -85,8 +86,7 @@ def _save(run: Run, call: Call) -> None:
     if not is_local(path, *arguments) or None not in arguments:
         call.proceed()
         return
-    chores.make_folder(run, os.path.dirname(path) or os.curdir)
-    redirecting.save_state(run, call["checkpoint"], path, call.proceed)
+    redirecting.save_state(run, call["checkpoint"], path, lambda to: call.proceed(filename=to))
 
 
 def _open(run: Run, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:

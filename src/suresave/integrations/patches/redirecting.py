@@ -1,93 +1,196 @@
-"""Sends one of a trainer's saves down the write path, and lets it go on as before if it must."""
+"""Sends one of a trainer's saves down the write path, or has its library make it if it must."""
 
+import io
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from suresave import saving
-from suresave.errors import CheckpointError
-from suresave.integrations import retiring
+from suresave import notices, phrasing, saving, signals
+from suresave.errors import CheckpointError, also
+from suresave.integrations import chores, rescuing, retiring, stock_saves
+from suresave.integrations.examining import Examination
 from suresave.integrations.run import Run
-from suresave.integrations.runs.housekeeping import CHECKPOINT_FROM_BYTES
+from suresave.integrations.runs.deleting import CHECKPOINT_FROM_BYTES
+from suresave.integrations.runs.traits import Traits
+from suresave.integrations.stock_saves import Save, Unprotectable
 from suresave.storage import targets
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 from suresave.tensors import planning, walking
 from suresave.tensors.planning import Prepared
 
 
-class Unprotectable(Exception):
-    """This save has to go on as before. The message says why."""
-
-
-def redirect(run: Run, f: Any, prepare: Callable[[str], Prepared]) -> None:
-    """Returns only when the file is at `f`: callers link, upload and rotate it at once."""
-    began, settings = time.perf_counter(), run.settings
+def redirect(run: Run, save: Save) -> Any:
+    """Returns only when the file is at its target: callers link, upload and rotate it at once."""
     try:
-        target = _protectable(f)
-        run.housekeeper.before_save(target.path)
-        staged = run.staged if run.staged and run.staged.holds(target.path) else None
-        if staged is not None:
-            target = replace(target, shown=staged.final_name(target.shown))
-        with saving.naming_memory_errors(target.shown):
-            prepared = prepare(target.shown)
-            nbytes = prepared.plan.nbytes
-            in_burst = run.is_part_of_burst(nbytes, target.path)
-            policy = saving.make_policy(
-                settings.wait_for_space, settings.rescue_dir, may_overwrite=True, flush=not in_burst
-            )
-            retiring.before_writing(run, target, nbytes)
-            outcome = saving.write(prepared, target, policy)
+        return _to_a_file(run, save)
+    except Unprotectable as why:
+        reason = str(why)
+    f = save.target
+    start = f.tell() if type(f) is io.BytesIO else None
+    result = save.stock(f)
+    if start is not None:
+        _note_buffer(run, save.state, f.tell() - start)
+    elif not (targets.is_path(f) and os.fspath(f) == os.devnull):
+        run.passed_through(walking.tensor_bytes(save.state), reason)
+    return result
+
+
+def save_state(run: Run, state: object, path: Any, stock: Callable[[Any], object]) -> None:
+    """In place of a framework's function that makes the folder and calls `torch.save`."""
+    prepare = partial(planning.prepare, state, run.settings.unpicklable)
+    redirect(run, Save(path, state, prepare, stock, makes_folder=True))
+
+
+@signals.transparent
+def _to_a_file(run: Run, save: Save) -> Any:
+    try:
+        target = _protectable(save)
+        if run.staged is not None and run.staged.holds(target.path):
+            target = replace(target, shown=run.staged.final_name(target.shown))
+        try:
+            return _write(run, save, target)
+        except Unprotectable as why:
+            if not isinstance(target, PathTarget):
+                raise
+            reason = str(why)
+        return _write_by_stock(run, save, target, reason)
+    except Unprotectable:
+        raise
     except CheckpointError as error:
         run.failed(error)
+        _offer_a_rescue(run, save, error)
+        if isinstance(error, save.stock_error) or not isinstance(error, OSError):
+            raise
+        raise also(error, save.stock_error) from error.__cause__
+    except Exception as error:
+        _offer_a_rescue(run, save, error)
         raise
-    except Unprotectable:
+
+
+def _write(run: Run, save: Save, target: PathTarget | OpenFileTarget) -> None:
+    began = time.perf_counter()
+    try:
+        if save.makes_folder:
+            chores.make_folder(run, os.path.dirname(target.path or ""), is_reported=False)
+        with saving.naming_memory_errors(target.shown):
+            prepared = save.prepare(target.shown)
+            if prepared.alteration is None:
+                nbytes = prepared.plan.nbytes
+                in_burst = _before_writing(run, target, nbytes)
+                examination = None if in_burst else _examine(run, save.state, nbytes, prepared)
+                outcome = saving.write(prepared, target, run.policy(flush=not in_burst))
+    except (CheckpointError, Unprotectable):
         raise
     except Exception as error:
         if not _is_ours(error):
             raise
         raise Unprotectable(f"suresave met a fault of its own ({error!r})") from None
-    try:
-        if in_burst:
-            run.ledger.tally("unflushed")
-        if prepared.plan.dropped or nbytes >= CHECKPOINT_FROM_BYTES:
-            for message in prepared.plan.warnings:
-                run.warn_once(message, f"Saving {target.shown}: {message}")
-        for message in outcome.warnings:
-            run.warn_once(message.replace(target.shown, ""), message)
-        seconds = time.perf_counter() - began
-        if staged is not None:
-            staged.note(target.shown, nbytes, seconds)
-        else:
-            run.saved(target.shown, target.path, nbytes, seconds, outcome.atomic)
-    except OSError as error:  # the save itself is done
-        run.warn_once("bookkeeping", f"Could not keep track of {target.shown}: {error}.")
+    if prepared.alteration is not None:
+        # The program may have its own way out, such as to save the state dict instead.
+        run.ledger.record("failed", cause="unpicklable")
+        notices.error(planning.explain_alteration(prepared.alteration, target.shown))
+        try:
+            raise prepared.alteration.stock_error
+        finally:
+            del prepared  # a cycle through this frame would keep the state alive
+    if prepared.plan.dropped or nbytes >= CHECKPOINT_FROM_BYTES:
+        for message in prepared.plan.warnings:
+            run.warn_once(message, f"Saving {target.shown}: {message}")
+    for message in outcome.warnings:
+        run.warn_once(message.replace(target.shown, ""), message)
+    _report(run, target, nbytes, began, outcome.flaw, in_burst, examination)
 
 
-def save_state(run: Run, state: object, f: Any, stock: Callable[[], object]) -> None:
-    """In place of a framework's function that calls `torch.save` on a buffer."""
+def _write_by_stock(run: Run, save: Save, target: PathTarget, reason: str) -> Any:
+    began, estimate = time.perf_counter(), walking.tensor_bytes(save.state)
+    in_burst = _before_writing(run, target, estimate)
+    if estimate >= CHECKPOINT_FROM_BYTES:
+        run.tell_once(
+            f"by stock {reason}",
+            f"{target.shown} is written by its own library, as {reason}. So a full disk is an "
+            "error and no pause.",
+        )
+    result, flaw = stock_saves.write(run, save, target, estimate, flush=not in_burst)
+    with suppress(OSError):
+        nbytes = os.path.getsize(target.path)
+        examination = None if in_burst else _examine(run, save.state, nbytes, None)
+        _report(run, target, nbytes, began, flaw, in_burst, examination)
+    return result
+
+
+def _before_writing(run: Run, target: PathTarget | OpenFileTarget, nbytes: int) -> bool:
+    """Returns whether the file is part of a burst."""
+    in_burst = run.is_part_of_burst(nbytes, target.path)
+    if not in_burst:
+        run.housekeeper.before_save(target.path, nbytes)
+    retiring.before_writing(run, target, nbytes)
+    return in_burst
+
+
+def _examine(run: Run, state: object, nbytes: int, prepared: Prepared | None) -> Examination | None:
+    if state is None or not (nbytes >= CHECKPOINT_FROM_BYTES or run.settings.keep):
+        return None
     try:
-        return redirect(run, f, partial(planning.prepare, state, run.settings.unpicklable))
-    except Unprotectable as why:
-        run.warn_once(f"unprotected {why}", f"A checkpoint is saved in the stock way: {why}.")
-    stock()
+        examination = Examination(state)
+        if prepared is not None:
+            examination.scan_as_written(prepared)
+        elif run.settings.keep:
+            examination.scan_now()
+    except Exception:  # the save does not depend on it
+        return None
+    return examination
+
+
+@signals.transparent
+def _note_buffer(run: Run, state: object, nbytes: int) -> None:
+    examination = _examine(run, state, nbytes, None)
+    _warn_if_not_finite(run, "A checkpoint", examination)
+    run.buffered(nbytes, examination.traits() if examination else Traits())
+
+
+def _report(
+    run: Run,
+    target: PathTarget | OpenFileTarget,
+    nbytes: int,
+    began: float,
+    flaw: str,
+    in_burst: bool,
+    examination: Examination | None,
+) -> None:
+    try:
+        if in_burst and target.path is not None:
+            return run.saved_in_burst(target.path)
+        _warn_if_not_finite(run, target.shown, examination)
+        traits = examination.traits() if examination else run.buffered_traits.get(nbytes, Traits())
+        run.saved(target.shown, target.path, nbytes, time.perf_counter() - began, flaw, traits)
+    except Exception as error:  # the save itself is done
+        run.warn_once("bookkeeping", f"Could not keep track of {target.shown}: {error!r}.")
     return None
 
 
-def tensor_bytes(state: object) -> int:
-    """Roughly the size of a save that went where it cannot be measured."""
-    total = 0
-    for _, tensor in walking.tensors_in(state):
-        try:
-            total += tensor.numel() * tensor.element_size()
-        except (AttributeError, RuntimeError, ValueError):
-            continue
-    return total
+def _warn_if_not_finite(run: Run, shown: str, examination: Examination | None) -> None:
+    if examination is not None and examination.non_finite:
+        kept = " --keep spares the last checkpoint from before that." if run.settings.keep else ""
+        names = phrasing.listing(examination.non_finite)
+        run.warn_once("non-finite", f"{shown} has NaN or infinite values in {names}.{kept}")
 
 
-def _protectable(f: Any) -> PathTarget | OpenFileTarget:
+def _offer_a_rescue(run: Run, save: Save, error: Exception) -> None:
+    f = save.target
+    name = (
+        f.shown if isinstance(f, PathTarget) else f if targets.is_path(f) else getattr(f, "name", 0)
+    )
+    if isinstance(name, (str, os.PathLike)):
+        shown = run.staged.final_name(os.fsdecode(name)) if run.staged else os.fsdecode(name)
+        rescuing.offer(error, run.settings, shown, save.state, save.prepare)
+
+
+def _protectable(save: Save) -> PathTarget | OpenFileTarget:
+    f = save.target
     if isinstance(f, PathTarget):
         return f
     if targets.is_path(f):
@@ -97,12 +200,16 @@ def _protectable(f: Any) -> PathTarget | OpenFileTarget:
             raise Unprotectable(
                 "with a ':' in its name it is a hidden stream of another file, which looks empty"
             )
+        if "\0" in os.fsdecode(f):  # each library has its own error for that
+            raise Unprotectable("its name holds a NUL character")
         target = targets.resolve(f)
     else:
         try:
             target = targets.resolve(f)
         except (TypeError, ValueError, OSError):
             raise Unprotectable("its target is no open file") from None
+    if isinstance(target, PathTarget) and save.stock_renames:
+        return replace(targets.in_place_of_link(target.shown), stock_renames=True)
     if isinstance(target, (PathTarget, OpenFileTarget)):
         return target
     kind = "device or pipe" if isinstance(target, DeviceTarget) else type(f).__name__
@@ -110,7 +217,7 @@ def _protectable(f: Any) -> PathTarget | OpenFileTarget:
 
 
 def _is_ours(error: Exception) -> bool:
-    """False for what a trainer's signal handler raises into the middle of a save."""
+    """False for what the trainer's own code raises, such as a `__getstate__`."""
     traceback = error.__traceback__
     while traceback is not None and traceback.tb_next is not None:
         traceback = traceback.tb_next

@@ -1,11 +1,14 @@
 """safetensors' `save_file`, which `save_model` and Hugging Face's trainers call too."""
 
 import functools
+import sys
 from types import ModuleType
 from typing import Any
 
-from suresave.integrations.patches.hooking import rebind
+from suresave.integrations.patches import hooking
 from suresave.integrations.run import Run
+
+_RENAMES_FROM = (0, 8)
 
 
 def patch(module: ModuleType, run: Run) -> None:
@@ -16,21 +19,24 @@ def patch(module: ModuleType, run: Run) -> None:
         tensors: Any, filename: Any, metadata: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         from suresave.integrations.patches import redirecting
+        from suresave.integrations.stock_saves import Save, Unprotectable
+        from suresave.storage import targets
         from suresave.tensors.flat_files import prepare_safetensors
         from suresave.tensors.planning import Prepared
 
         def prepare(shown: str) -> Prepared:
             prepared = None if args or kwargs else prepare_safetensors(tensors, metadata, shown)
             if prepared is None:
-                raise redirecting.Unprotectable("safetensors has its own way with these arguments")
+                raise Unprotectable("safetensors has its own way with these arguments")
             return prepared
 
-        try:
-            return redirecting.redirect(run, filename, prepare)
-        except redirecting.Unprotectable as why:
-            reason = str(why)
-        result = stock(tensors, filename, metadata, *args, **kwargs)
-        run.passed_through(redirecting.tensor_bytes(tensors), reason)
-        return result
+        def save_to(path: Any) -> Any:
+            return stock(tensors, path, metadata, *args, **kwargs)
 
-    rebind(stock, save_file)
+        if not targets.is_path(filename):  # which it refuses
+            return save_to(filename)
+        error = getattr(sys.modules["safetensors"], "SafetensorError", OSError)
+        renames = hooking.release_of(module) >= _RENAMES_FROM
+        return redirecting.redirect(run, Save(filename, tensors, prepare, save_to, error, renames))
+
+    hooking.rebind(stock, save_file)

@@ -7,10 +7,10 @@ write path itself that is importing torch just now.
 import functools
 import inspect
 import io
-import os
 import pathlib
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -30,7 +30,8 @@ def patch(torch: ModuleType, run: Run) -> None:
     def save(*args: Any, **kwargs: Any) -> Any:
         caller = None if is_compiling() else sys._getframe().f_back
         module = str(caller.f_globals.get("__name__")) if caller else ""
-        if module == "torch.storage":  # how a tensor is pickled: no checkpoint, and very frequent
+        # How a tensor is pickled, which is very frequent, and our own use: no checkpoints.
+        if module == "torch.storage" or module.startswith("suresave."):
             return stock(*args, **kwargs)
         return untraced(bind_and_save)(args, kwargs, module)
 
@@ -42,36 +43,45 @@ def patch(torch: ModuleType, run: Run) -> None:
         return _save(run, stock, call, module)
 
     rebind(torch.save, save)
+    _alias_builtin(stock, save)
     _patch_write_bytes(run)
     crashes.watch(torch, run)
 
 
+def _alias_builtin(stock: Callable[..., Any], alias: Callable[..., Any]) -> None:
+    """TorchScript knows `torch.save` by identity. Not in `private`, which needs all of torch."""
+    builtins: Any = sys.modules.get("torch.jit._builtins")
+    with suppress(AttributeError):
+        if operator := builtins._find_builtin(stock):
+            builtins._register_builtin(alias, operator)
+
+
 def _save(run: Run, stock: Callable[..., Any], call: inspect.BoundArguments, caller: str) -> Any:
     from suresave.integrations.patches import redirecting
-    from suresave.tensors import planning, private
+    from suresave.integrations.stock_saves import Save, Unprotectable
+    from suresave.tensors import planning, private, walking
 
-    (_, state), (_, f), *options = call.arguments.items()
-    unusual = [name for name, value in options if value != call.signature.parameters[name].default]
-    if unusual:
-        reason = f"it was called with its own {unusual[0]}"
-    elif caller.startswith("torch.distributed.checkpoint"):
-        reason = "torch.distributed.checkpoint writes its own files"
-    elif private.is_skipping_data():
-        reason = "skip_data is in force"
-    else:
-        try:
-            return redirecting.redirect(
-                run, f, lambda shown: planning.prepare(state, run.settings.unpicklable, shown)
-            )
-        except redirecting.Unprotectable as why:
-            reason = str(why)
-    start = f.tell() if type(f) is io.BytesIO and not unusual else None
-    result = stock(*call.args, **call.kwargs)
-    if start is not None:
-        run.buffered(f.tell() - start)
-    elif not (isinstance(f, (str, os.PathLike)) and os.fspath(f) == os.devnull):
-        run.passed_through(redirecting.tensor_bytes(state), reason)
-    return result
+    (_, state), (f_name, f), *options = call.arguments.items()
+    if caller.startswith("torch.distributed.checkpoint"):
+        result = stock(*call.args, **call.kwargs)
+        if type(f) is not io.BytesIO:
+            reason = "torch.distributed.checkpoint writes its own files"
+            run.passed_through(walking.tensor_bytes(state), reason)
+        return result
+
+    def prepare(shown: str) -> planning.Prepared:
+        for name, value in options:
+            if value != call.signature.parameters[name].default:
+                raise Unprotectable(f"it was called with its own {name}")
+        if private.is_skipping_data():
+            raise Unprotectable("skip_data is in force")
+        return planning.prepare(state, run.settings.unpicklable, shown)
+
+    def save_to(target: Any) -> Any:
+        call.arguments[f_name] = target
+        return stock(*call.args, **call.kwargs)
+
+    return redirecting.redirect(run, Save(f, state, prepare, save_to, stock_opens_first=True))
 
 
 def _patch_write_bytes(run: Run) -> None:
@@ -85,13 +95,14 @@ def _patch_write_bytes(run: Run) -> None:
             view = view.cast("B")
             if is_torch_archive(bytes(view[:HEAD_BYTES])):
                 from suresave.integrations.patches import redirecting
+                from suresave.integrations.stock_saves import Save
                 from suresave.tensors.flat_files import prepare_bytes
 
-                try:
-                    redirecting.redirect(run, self, lambda _: prepare_bytes(view))
-                    return view.nbytes
-                except redirecting.Unprotectable as why:
-                    run.passed_through(view.nbytes, str(why))
+                def save_to(path: Any) -> int:
+                    return stock(pathlib.Path(path), data)
+
+                redirecting.redirect(run, Save(self, None, lambda _: prepare_bytes(view), save_to))
+                return view.nbytes
         return stock(self, data)
 
     pathlib.Path.write_bytes = write_bytes  # type: ignore[method-assign]

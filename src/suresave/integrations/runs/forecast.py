@@ -5,10 +5,14 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from suresave import phrasing
-from suresave.integrations.runs.names import read_name
+from suresave.integrations.runs import keeping
+from suresave.integrations.runs.keeping import Checkpoint
+from suresave.integrations.runs.names import Pattern, read_name
 from suresave.integrations.runs.tracking import SavedFile
+from suresave.integrations.runs.traits import kinship
 
 _CHECKPOINTS_TO_TELL = 3
 _SUGGESTED_COUNT = 3
@@ -17,7 +21,7 @@ _SUGGESTED_COUNT = 3
 @dataclass(frozen=True)
 class Growth:
     folder: str
-    globs: list[str]  # relative to the folder
+    series: list[list[SavedFile]]  # by their names alone
     files: list[SavedFile]
     checkpoint_bytes: int  # all files of one step
     interval_seconds: float
@@ -64,7 +68,7 @@ def find_growth(files: Sequence[SavedFile]) -> Growth | None:
             beside = [other for other in growing if _folder_of(other) == folder]
             return Growth(
                 folder,
-                _merged([_glob_of(other, folder) for other in beside]),
+                beside,
                 list({f.order: f for other in [*beside, [newest]] for f in other}.values()),
                 sum(other[-1].nbytes for other in beside),
                 interval,
@@ -72,32 +76,49 @@ def find_growth(files: Sequence[SavedFile]) -> Growth | None:
     return None
 
 
-def _series_of(path: str) -> tuple[str, str]:
-    """The folder's own name counts too, as in `checkpoint-500/model.pt`."""
-    folder, name = os.path.split(path)
-    parent, folder_name = os.path.split(folder)
-    return parent, read_name(f"{folder_name}/{name}").series
+def proven_series(growth: Growth, files: Sequence[SavedFile]) -> dict[str, list[Checkpoint]]:
+    """By glob, those that are steps of one training beyond doubt, with their optimizer's files."""
+    candidates = {}
+    for series in growth.series:
+        names = os.path.relpath(series[-1].path, growth.folder).split(os.sep)
+        relative = read_name(names[0]).series
+        pattern = Pattern(full_glob(growth.folder, relative), growth.folder)
+        found = keeping.series_of(files, [keeping.Rule(pattern, 1)])
+        if len(found) == 1 and len(found[0].checkpoints) > 1:
+            candidates[relative] = found[0].checkpoints
+    if not any(map(_shows_training, candidates.values())):
+        return {}
+    return {
+        relative: checkpoints
+        for relative, checkpoints in sorted(candidates.items())
+        if _shows_training(checkpoints) or checkpoints[0].traits.has_optimizer
+    }
+
+
+def _shows_training(checkpoints: list[Checkpoint]) -> bool:
+    if any(each.name.has_metric or not each.name.step for each in checkpoints):
+        return False  # with a metric in their names, someone means to pick the best
+    # The newest may be a folder that is still being written.
+    whole = [each for each in checkpoints if each.parts >= checkpoints[0].parts]
+    pairs = [(old.traits, new.traits) for old, new in pairwise(whole)]
+    is_named = bool(checkpoints[0].name.labelled and checkpoints[0].traits.model)
+    return bool(pairs) and all(
+        old.layout == new.layout
+        and kinship(old, new) == "trained"
+        and (old.has_same_tensors(new) or (is_named and not new.is_live))
+        for old, new in pairs
+    )
+
+
+def _series_of(path: str) -> str:
+    """The folders' names count too, as in `checkpoint-500/model.pt`."""
+    return os.sep.join(read_name(name).family for name in path.split(os.sep))
 
 
 def _folder_of(series: list[SavedFile]) -> str:
     return os.path.commonpath([os.path.dirname(file.path) for file in series])
 
 
-def _glob_of(series: list[SavedFile], folder: str) -> str:
-    return read_name(os.path.relpath(series[-1].path, folder).replace(os.sep, "/")).series
-
-
-def _merged(globs: list[str]) -> list[str]:
-    """One glob for all, if they differ only in the middle of the last name: `*_*.pth`."""
-    globs = sorted(set(globs))
-    start = os.path.commonprefix(globs)  # noqa: RUF071  (by character, as it should be)
-    end = os.path.commonprefix([text[len(start) :][::-1] for text in globs])[::-1]  # noqa: RUF071
-    middles = "".join(text[len(start) : len(text) - len(end)] for text in globs)
-    if len(globs) == 1 or "." not in end or "/" in middles or "[" in "".join(globs):
-        return globs
-    return [f"{start.rstrip('*')}*{end.lstrip('*')}"]
-
-
 def full_glob(shown_folder: str, relative: str) -> str:
-    folder = glob.escape(shown_folder).replace(os.sep, "/")
+    folder = glob.escape(shown_folder.removeprefix("\\\\?\\")).replace(os.sep, "/")
     return relative if folder == "." else f"{folder.rstrip('/')}/{relative}"

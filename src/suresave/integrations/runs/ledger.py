@@ -20,7 +20,7 @@ Event = dict[str, Any]
 
 _EVENTS = "events"
 _TALLY = "tally"
-_TALLY_MARKS = {"small": b".", "unflushed": b"u"}
+_STOP = "stop"
 _PYTHON_MARKER = "python-"  # startup/sitecustomize.py leaves these
 # The temporary folder is often on the very disk that fills up.
 _RESERVED_BYTES = 256 << 10
@@ -31,9 +31,11 @@ def create_folder() -> str | None:
         folder = tempfile.mkdtemp(prefix="suresave-run-")
     except OSError:
         return None
-    for name in (_EVENTS, _TALLY):
+    for name in (_EVENTS, _TALLY, _STOP):
         with suppress(OSError), open(os.path.join(folder, name), "wb") as file:
-            system.preallocate(file.fileno(), 0, _RESERVED_BYTES, extend=False)
+            system.preallocate(
+                file.fileno(), 0, 1 if name == _STOP else _RESERVED_BYTES, extend=False
+            )
     return folder
 
 
@@ -43,7 +45,7 @@ class Ledger:
         self._events: list[Event] = []
         self._read_bytes = 0
         self._claimed: set[str] = set()
-        self._own_tally = bytearray()
+        self._own_tally = 0
         self._new_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._new_lock)
@@ -71,13 +73,19 @@ class Ledger:
     def of_kind(self, kind: str) -> list[Event]:
         return [event for event in self.events() if event["kind"] == kind]
 
-    def tally(self, what: str) -> None:
+    def tally(self) -> None:
         """Count one of those saves that come in thousands, at a byte each."""
-        if not self._append(_TALLY, _TALLY_MARKS[what]):
-            self._own_tally += _TALLY_MARKS[what]
+        if not self._append(_TALLY, b"."):
+            self._own_tally += 1
 
-    def tallied(self, what: str) -> int:
-        return (self._read(_TALLY) + self._own_tally).count(_TALLY_MARKS[what])
+    def tallied(self) -> int:
+        return len(self._read(_TALLY)) + self._own_tally
+
+    def note_stop(self) -> None:
+        self._append(_STOP, b".")
+
+    def was_told_to_stop(self) -> bool:
+        return bool(self._read(_STOP))
 
     def is_first(self, topic: str) -> bool:
         """True once in the whole run for each topic."""

@@ -1,31 +1,35 @@
 """A run's last words: what was protected, and what was not."""
 
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 
 from suresave import phrasing
-from suresave.integrations.runs.ledger import Ledger
+from suresave.integrations.runs.deleting import CHECKPOINT_FROM_BYTES
+from suresave.integrations.runs.ledger import Event, Ledger
+from suresave.integrations.runs.names import read_name
 
 IN_MEMORY = "it went to a BytesIO, whose way to the disk suresave cannot see"
 
 
 def summarize(ledger: Ledger, idle_globs: list[str]) -> str:
-    saves = ledger.of_kind("saved")
-    count = len(saves) + ledger.tallied("small")
-    first = f"{count} save{'' if count == 1 else 's'} protected"
-    if saves:
-        first += f" ({phrasing.size(sum(save['nbytes'] for save in saves))})"
-    parts = [first]
-    if in_place := sum(not save["atomic"] for save in saves):
-        parts.append(f"{in_place} of them not atomic")
-    if unflushed := ledger.tallied("unflushed"):
+    by_flaw: dict[str, list[list[Event]]] = defaultdict(list)
+    for files in _checkpoints(ledger.of_kind("saved")):
+        # The trainer's Python may have the first release, which gives no reason.
+        flaws = (each.get("flaw", "it was not atomic") for each in files if not each["atomic"])
+        by_flaw[next(flaws, "")].append(files)
+    parts = [_counted(by_flaw.pop("", []), "protected")]
+    if unflushed := ledger.tallied():
         parts.append(f"{phrasing.count(unflushed, 'small file')} in a burst not flushed one by one")
     if failed := ledger.of_kind("failed"):
         causes = ", ".join(dict.fromkeys(event["cause"] for event in failed))
         parts.append(f"{len(failed)} failed ({causes})")
     if deleted := ledger.of_kind("deleted"):
+        without_links = {str(event.get("orders", event)): event for event in deleted}
+        steps = _checkpoints(list(without_links.values()))
         freed = phrasing.size(sum(event["nbytes"] for event in deleted))
-        parts.append(f"--keep deleted {phrasing.count(len(deleted), 'file')} ({freed})")
+        parts.append(f"--keep deleted {phrasing.count(len(steps), 'checkpoint')} ({freed})")
     lines = ["; ".join(parts) + "."]
+    lines += [f"{_counted(saves, 'not protected')}: {flaw}." for flaw, saves in by_flaw.items()]
     reasons = Counter(event["reason"] for event in ledger.of_kind("unprotected"))
     reasons[IN_MEMORY] += unwritten_buffers(ledger)
     for reason, times in (+reasons).items():
@@ -39,3 +43,26 @@ def unwritten_buffers(ledger: Ledger) -> int:
     """How many large archives were built in memory and did not come back through write_bytes."""
     built = Counter(event["nbytes"] for event in ledger.of_kind("buffered"))
     return (built - Counter(event["nbytes"] for event in ledger.of_kind("saved"))).total()
+
+
+def _checkpoints(events: list[Event]) -> list[list[Event]]:
+    """The files of one step are one checkpoint, as `G_200.pth` and `D_200.pth` are."""
+    found: list[list[Event]] = []
+    latest: dict[str, tuple[object, set[str], list[Event]]] = {}  # in each folder
+    for event in events:
+        folder, last = os.path.split(event.get("path", ""))
+        name = read_name(last)
+        step, families, files = latest.get(folder, (None, set(), []))
+        has_step = name.step or read_name(os.path.basename(folder)).labelled
+        if not has_step or step != name.step or name.family in families:
+            _, families, files = latest[folder] = name.step, set(), []
+            found.append(files)
+        families.add(name.family)
+        files.append(event)
+    return found
+
+
+def _counted(saves: list[list[Event]], words: str) -> str:
+    nbytes = sum(event["nbytes"] for files in saves for event in files)
+    size = f" ({phrasing.size(nbytes)})" if nbytes >= CHECKPOINT_FROM_BYTES else ""
+    return f"{len(saves)} save{'' if len(saves) == 1 else 's'} {words}{size}"

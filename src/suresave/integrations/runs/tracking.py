@@ -4,13 +4,14 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain, islice
 
 from suresave.integrations.runs.ledger import Event
+from suresave.integrations.runs.traits import Traits
 from suresave.storage import volumes
 
-_MOST_ENTRIES_SEARCHED = 20_000
+_MOST_ENTRIES_SEARCHED = 20_000  # beyond the file's own folder
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class SavedFile:
     order: int  # of the saves: neither clocks nor names can be trusted with that
     nbytes: int
     time: float
-    writer: str = ""  # the rank
+    writer: str = ""  # the rank, or its name within a checkpoint that is a folder
+    traits: Traits = field(default=Traits(), compare=False)
+    best: frozenset[str | int] = field(default=frozenset(), compare=False)  # the trainer's, by then
 
 
 def fingerprint(path: str) -> dict[str, int]:
@@ -36,16 +39,26 @@ class Tracker:
         self._names: dict[int, dict[str, Event]] = {}  # each with the fingerprint that it had there
         self._links_sought: dict[int, int] = {}
         self._deleted: set[int] = set()
+        self._listings: dict[str, dict[int, list[str]]] = {}
+        self.entries_searched = 0  # by the latest `locate`
 
     def locate(self, saves: Sequence[Event], orders: Sequence[int]) -> list[SavedFile]:
         """Every name that the files of these saves have now. A changed file is ours no longer."""
-        files = {}
+        files, self.entries_searched = {}, 0
         for order in orders:
             save = saves[order]
             for path in self._locate(order, save):
                 files[path] = SavedFile(
-                    path, save["path"], order, save["size"], save["time"], save["rank"]
+                    path,
+                    save["path"],
+                    order,
+                    save["size"],
+                    save["time"],
+                    save["writer"],
+                    save["traits"],
+                    save["best"],
                 )
+        self._listings.clear()
         return list(files.values())
 
     def is_unchanged(self, file: SavedFile) -> bool:
@@ -65,18 +78,32 @@ class Tracker:
         if len(found) < len(known) or links > self._links_sought.get(order, 1):
             self._links_sought[order] = max(links, 1)
             path, seen = next(iter(known.items()))
-            for entry in _entries_near(os.path.dirname(path)):
-                is_alike = entry.inode() == seen["inode"]
-                if is_alike and (status := _status_if_unchanged(entry.path, seen)):
-                    found[entry.path] = seen
-                    if len(found) >= status.st_nlink:
-                        break
+            was_only_name = order in self._deleted and len(known) == 1  # so no need to search
+            if not (was_only_name or (found and len(found) >= links)):
+                for other in self._paths_by_inode(os.path.dirname(path)).get(seen["inode"], ()):
+                    if _status_if_unchanged(other, seen):
+                        found[other] = seen
             if not (found or order in self._deleted or self._is_final_name(path)):
                 found = _renamed_on_fuse(path, seen)
         if known and not found and volumes.lost_mount(next(iter(known))):
             return []  # it is looked for again when the mount is back
         self._names[order] = found
         return list(found)
+
+    def _paths_by_inode(self, folder: str) -> dict[int, list[str]]:
+        if folder not in self._listings:
+            listing = self._listings[folder] = {}
+            for entry in _entries_near(folder):
+                self.entries_searched += 1
+                with suppress(OSError):
+                    listing.setdefault(entry.inode(), []).append(entry.path)
+        return self._listings[folder]
+
+
+def has_moved(save: Event) -> bool:
+    """Whether its file has left its place, or has got another name."""
+    status = _status_if_unchanged(save["path"], save)
+    return status is None or status.st_nlink > 1
 
 
 def _status_if_unchanged(path: str, seen: Event) -> os.stat_result | None:
@@ -116,19 +143,22 @@ def _renamed_on_fuse(path: str, seen: Event) -> dict[str, Event]:
 
 
 def _entries_near(folder: str) -> Iterator[os.DirEntry[str]]:
-    return islice(_all_entries_near(folder), _MOST_ENTRIES_SEARCHED)
-
-
-def _all_entries_near(folder: str) -> Iterator[os.DirEntry[str]]:
     """In the folder, in those below it, and in its parent and siblings: it may be renamed too."""
-    for top in (folder, os.path.dirname(folder)):
-        below = []
-        for entry in _entries(top):
-            yield entry
-            if entry.is_dir(follow_symlinks=False) and entry.path != folder:
-                below.append(entry.path)
-        for other in below:
-            yield from _entries(other)
+    own = list(_entries(folder))
+
+    def further() -> Iterator[os.DirEntry[str]]:
+        yield from _below(own)
+        beside = [entry for entry in _entries(os.path.dirname(folder)) if entry.path != folder]
+        yield from beside
+        yield from _below(beside)
+
+    return chain(own, islice(further(), _MOST_ENTRIES_SEARCHED))
+
+
+def _below(entries: list[os.DirEntry[str]]) -> Iterator[os.DirEntry[str]]:
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from _entries(entry.path)
 
 
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:

@@ -1,0 +1,178 @@
+"""What a folder's save had written when it failed. Stock code leaves that too, and it may be the
+only copy of the weights. It gets a name that no resume takes, and only the newest stays.
+"""
+
+import json
+import os
+import re
+import time
+from contextlib import suppress
+
+from suresave import notices, phrasing
+from suresave.storage import folders, space, temporaries
+from suresave.storage.system import system
+
+# Without the checkpoint's own name or number, for which a script's resume may search.
+NAME = "failed-save"
+# An empty file in it, which shows that we made the folder, and when.
+_FAILED, _KILLED = f"{temporaries.PREFIX}failed", f"{temporaries.PREFIX}killed"
+_NOTES = re.compile(r".*\.(json|txt|md|jinja)")
+_CLOCK_TICK_SECONDS, _MOST_TICKS = 0.005, 10
+
+
+def keep(source: str, home: str, *, was_killed: bool = False) -> str | None:
+    """Bring the whole files of the hidden folder `source` into view. Returns where, if any."""
+    with suppress(OSError):
+        _remove_cut_files(source)
+        files, earlier = _files_in(source), found_in(home)
+        # A config alone does not take the place of weights.
+        if files and not (earlier and all(map(_NOTES.fullmatch, files))):
+            with suppress(OSError):  # without the mark it merely stays for good
+                open(os.path.join(source, _KILLED if was_killed else _FAILED), "wb").close()
+            with suppress(OSError):
+                folders.flush_tree(source)
+            return _publish(source, home, earlier)
+        folders.discard(source)
+    return source if _files_in(source) else None
+
+
+def keep_staged(staging: str, relative: str | None = None) -> str | None:
+    """For a staging folder that was to commit `relative`. Without that, its writer was killed."""
+    home, source = os.path.dirname(staging), os.path.join(staging, relative or os.curdir)
+    if relative is None or not os.path.isdir(source) or _files_beside(source, staging):
+        source = staging
+        while len(names := folders.names_in(source)) == 1:
+            if not os.path.isdir(inner := os.path.join(source, names[0])):
+                break
+            source = inner
+    source = os.path.normpath(source)
+    kept = keep(source, home, was_killed=relative is None)
+    if kept != source:
+        folders.discard(staging)
+    return kept
+
+
+def describe(kept: str) -> str:
+    return (
+        f"What that save had written is in {kept} ({phrasing.size(folders.tree_bytes(kept))}). "
+        "No resume takes it. To keep it, rename it: else it goes when its room is needed."
+    )
+
+
+def recover(home: str) -> None:
+    """Deal with what dead writers left: finish their commits, and keep what they had staged."""
+    with suppress(OSError):
+        folders.finish_commits(home)
+    for staging in temporaries.abandoned_stagings(home):
+        if (claimed := folders.claim(staging)) and (kept := keep_staged(claimed)):
+            notices.warning(
+                f"An earlier save did not finish. What it had written is in {kept} until the next "
+                "checkpoint is whole."
+            )
+    temporaries.sweep(home)
+
+
+def note_commit(home: str) -> None:
+    """A run that is killed again and again must not leave something behind each time."""
+    for folder in found_in(home):
+        if os.path.exists(os.path.join(folder, _KILLED)):
+            _delete(folder)
+
+
+def found_in(home: str) -> list[str]:
+    paths = (os.path.join(home, name) for name in folders.names_in(home) if name.startswith(NAME))
+    return [path for path in paths if _mark_of(path) and not os.path.islink(path)]
+
+
+def give_way(folder: str, nbytes: int) -> bool:
+    """Delete those near `folder` if that makes room for `nbytes` there. True if any went."""
+    outside, is_hidden, _ = folder.partition(os.sep + temporaries.PREFIX)
+    homes = [outside] if is_hidden else {folder, os.path.dirname(folder)}
+    try:
+        device = os.stat(folder).st_dev
+        found = [
+            path for home in homes for path in found_in(home) if os.stat(path).st_dev == device
+        ]
+    except OSError:
+        return False
+    freed = sum(map(folders.tree_bytes, found))
+    if not found or space.shows_less_than(folder, nbytes - freed):
+        return False
+    for path in found:
+        _delete(path)
+        notices.warning(f"Deleted what a failed save had left in {path}, as its room is needed.")
+    return not any(map(_mark_of, found))
+
+
+def _publish(source: str, home: str, earlier: list[str]) -> str:
+    others = [e.path for e in os.scandir(home) if e.is_dir() and not e.name.startswith((".", NAME))]
+    for folder in earlier:
+        _delete(folder)
+    path = os.path.join(home, NAME)
+    if os.path.lexists(path):
+        path += f"-{os.urandom(3).hex()}"
+    os.rename(source, path)
+    with suppress(OSError):
+        system.flush_folder(home)
+        _step_behind(path, max(others, key=os.path.getctime, default=None))
+    return path
+
+
+def _step_behind(path: str, newest: str | None) -> None:
+    """Accelerate's examples resume from the folder that changed last, whatever its name."""
+    if newest is not None:
+        status = os.stat(newest)
+        os.utime(path, (status.st_mtime - 1,) * 2)
+        for _ in range(_MOST_TICKS):
+            time.sleep(_CLOCK_TICK_SECONDS)
+            os.utime(newest, ns=(status.st_atime_ns, status.st_mtime_ns))  # moves its ctime alone
+            if os.path.getctime(newest) > os.path.getctime(path):
+                break
+
+
+def _mark_of(folder: str) -> str | None:
+    return next(filter(os.path.isfile, (os.path.join(folder, m) for m in (_FAILED, _KILLED))), None)
+
+
+def _delete(folder: str) -> None:
+    """What someone has added or changed since stays, and the folder is then theirs."""
+    with suppress(OSError):
+        if mark := _mark_of(folder):
+            made = _changed_ns(mark)
+            for path in _files_in(folder):
+                if path != mark and _changed_ns(path) <= made:
+                    os.unlink(path)
+            os.unlink(mark)
+            for each, _, _ in os.walk(folder, topdown=False):
+                with suppress(OSError):
+                    os.rmdir(each)
+
+
+def _changed_ns(path: str) -> int:
+    status = os.lstat(path)
+    return max(status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _files_in(top: str) -> list[str]:
+    return [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
+
+
+def _files_beside(source: str, staging: str) -> bool:
+    return len(_files_in(staging)) > len(_files_in(source))
+
+
+def _remove_cut_files(top: str) -> None:
+    for path in _files_in(top):
+        if temporaries.PREFIX in os.path.relpath(path, top) or _is_cut(path):
+            os.unlink(path)
+
+
+def _is_cut(path: str) -> bool:
+    """Those that took the write path are whole or absent. A trainer writes its JSON itself."""
+    if path.endswith(".json"):
+        try:
+            with open(path, "rb") as file:
+                json.load(file)
+        except ValueError:
+            return True
+    return not os.lstat(path).st_size

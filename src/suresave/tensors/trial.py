@@ -1,0 +1,49 @@
+"""Finds out whether `weights_only=True` would load a value, without copying its tensors."""
+
+import io
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+from suresave.formats.archive_reader import PICKLE_NAME, STORAGE_PREFIX
+from suresave.tensors import private
+from suresave.tensors.pickling import Pickled, pickle_state
+
+_MOST_COPIED_BYTES = 1 << 20
+
+
+def load(value: object) -> Any:
+    """What a load would return, or raise. The values of a device's large tensors are made up."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return private.unpickle_records(_Records(pickle_state(value, drop=False)), "cpu", True)
+        except private.ReaderRefused:
+            torch.save(value, buffer := io.BytesIO())
+            buffer.seek(0)
+            return torch.load(buffer, map_location="cpu", weights_only=True)
+
+
+class _Records:
+    """Stands in for torch's zip reader."""
+
+    def __init__(self, pickled: Pickled) -> None:
+        self._storages = pickled.collector.storages
+        self._small = {PICKLE_NAME: bytes(pickled.data), "byteorder": sys.byteorder.encode()}
+
+    def has_record(self, name: str) -> bool:
+        return name in self._small
+
+    def get_record(self, name: str) -> bytes:
+        return self._small[name]
+
+    def get_storage_from_record(self, name: str, nbytes: int, _: object) -> private.LoadedRecord:
+        storage = self._storages[int(name.removeprefix(STORAGE_PREFIX))]
+        if nbytes and (storage.device.type == "cpu" or nbytes <= _MOST_COPIED_BYTES):
+            return private.LoadedRecord(storage.cpu())
+        return private.LoadedRecord(torch.UntypedStorage(nbytes, device="cpu"))  # never touched
+
+    def serialization_id(self) -> str:
+        return ""
