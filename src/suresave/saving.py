@@ -22,9 +22,6 @@ from suresave.tensors.planning import Plan, Prepared, Unpicklable, prepare
 
 PathLike = str | os.PathLike[str]
 
-# The other ranks have been waiting since before the pause, and the save still has to be written.
-_SHARE_OF_GROUP_TIMEOUT = 0.75
-
 
 @dataclass(frozen=True)
 class SaveReport:
@@ -131,7 +128,7 @@ def make_policy(wait_for_space: float, rescue_dir: PathLike | None) -> Policy:
     if math.isnan(wait_for_space) or wait_for_space < 0:
         raise ValueError(f"wait_for_space is a number of seconds from 0 up, not {wait_for_space}.")
     if wait_for_space and (timeout := private.process_group_timeout_seconds()) is not None:
-        wait_for_space = min(wait_for_space, timeout * _SHARE_OF_GROUP_TIMEOUT)
+        wait_for_space = min(wait_for_space, timeout * private.SHARE_OF_GROUP_TIMEOUT)
     folder = None if rescue_dir is None else targets.local_path(rescue_dir, "save to")
     return Policy(wait_for_space, folder and os.path.abspath(folder))
 

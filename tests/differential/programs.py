@@ -64,14 +64,13 @@ def _save_or_fall_back(thing, weights):
 
 
 class _Signals:
-    """Has a signal arrive at the first time that it is pickled, or at a later one."""
+    """Has a signal arrive at the first time that it is pickled."""
 
-    def __init__(self, skips=0):
-        self.skips = skips
+    has_fired = False
 
     def __reduce__(self):
-        self.skips -= 1
-        if self.skips == -1:
+        if not self.has_fired:
+            self.has_fired = True
             signal.raise_signal(signal.SIGALRM)
         return dict, ()
 

@@ -128,7 +128,7 @@ def test_nothing_is_committed_while_a_rank_is_late(tmp_path, save, monkeypatch, 
 
 
 def test_a_rank_that_never_comes_fails_the_save(tmp_path, save, monkeypatch):
-    monkeypatch.setattr(party, "_SHARE_OF_GROUP_TIMEOUT", 0.001)
+    monkeypatch.setattr(party, "SHARE_OF_GROUP_TIMEOUT", 0.001)
 
     def work(rank):
         enrol()

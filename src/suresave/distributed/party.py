@@ -24,13 +24,12 @@ from suresave.distributed.guard import exits
 from suresave.distributed.team import ranks_named
 from suresave.errors import CheckpointError
 from suresave.storage import faults
-from suresave.tensors.private import process_group_timeout_seconds
+from suresave.tensors.private import SHARE_OF_GROUP_TIMEOUT, process_group_timeout_seconds
 
 _CLOSED = 1 << 30  # added to the count of those who joined, so that a later one sees it is late
 _ROLL_CALL_SECONDS, _SECONDS_A_RANK = 0.1, 0.001  # at most 1,000 questions a second in all
 _STRANGER_PATIENCE_SECONDS = 10  # for a rank that does not seem to run with suresave
 _NEWCOMER_PATIENCE_SECONDS = 60  # for one that need not write, and never has
-_SHARE_OF_GROUP_TIMEOUT = 0.75  # for one that must
 _REMINDER_SECONDS = 30
 _FOLLOWER_PATIENCE_SECONDS = 300  # they would wait for rank 0 in their next collective anyway
 _MOST_SAVES_BEHIND = 4
@@ -253,7 +252,7 @@ class _StoreParty(Party):
             raise _never_came("unclassified", rank, "it has ended with an error")
         is_enrolled = self._has(f"enrolled/{rank}")
         if is_enrolled and (all_write or self._has(f"writer/{rank}")):
-            if waited > (process_group_timeout_seconds() or 0) * _SHARE_OF_GROUP_TIMEOUT:
+            if waited > (process_group_timeout_seconds() or 0) * SHARE_OF_GROUP_TIMEOUT:
                 raise _never_came(
                     "rank-hang", rank, f"rank 0 has waited {phrasing.duration(waited)}"
                 )

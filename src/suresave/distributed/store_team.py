@@ -51,7 +51,7 @@ class StoreTeam(Team):
         self.store = store
         self.rank = rank
         self.size = size
-        self.patience_seconds = timeout_seconds * 0.75  # the others' collectives time out after us
+        self.patience_seconds = timeout_seconds * torch_private.SHARE_OF_GROUP_TIMEOUT
         self.given_up_at = float("inf")
         self.round = 0
         self._attended: deque[str] = deque(maxlen=100)

@@ -97,8 +97,7 @@ def _own_path(path: str) -> str:
 
 
 def _fingerprint(path: str) -> list[tuple[str, int, int]]:
-    files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
-    statuses = {file: os.lstat(file) for file in files or [path]}
+    statuses = {file: os.lstat(file) for file in folders.files_in(path) or [path]}
     return sorted((file, status.st_size, status.st_mtime_ns) for file, status in statuses.items())
 
 

@@ -22,6 +22,7 @@ from suresave.repair.shard_folders import (
 from suresave.repair.shard_trees import Tree, grow
 from suresave.repair.survey import Damage, Problem, Survey
 from suresave.repair.verdicts import Verdict
+from suresave.storage.folders import files_in
 
 _OPAQUE_REMARK = "Its shards are compressed or not torch archives. Only their sizes are checked."
 
@@ -95,9 +96,8 @@ def tree_of(folder: ShardedFolder) -> Tree | None:
 
 def size_of(path: str) -> int:
     """Of a file, or of all files under a folder."""
-    inside = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
     nbytes = 0
-    for file in inside if os.path.isdir(path) else [path]:
+    for file in files_in(path) if os.path.isdir(path) else [path]:
         with suppress(OSError):  # a live run deletes its old checkpoints
             nbytes += os.path.getsize(file)
     return nbytes

@@ -24,7 +24,7 @@ def keep(source: str, home: str, *, was_killed: bool = False) -> str | None:
     """Bring the whole files of the hidden folder `source` into view. Returns where, if any."""
     with suppress(OSError):
         _remove_cut_files(source)
-        files, earlier = _files_in(source), found_in(home)
+        files, earlier = folders.files_in(source), found_in(home)
         # A config alone does not take the place of weights.
         if files and not (earlier and all(map(_NOTES.fullmatch, files))):
             with suppress(OSError):  # without the mark it merely stays for good
@@ -33,7 +33,7 @@ def keep(source: str, home: str, *, was_killed: bool = False) -> str | None:
                 folders.flush_tree(source)
             return _publish(source, home, earlier)
         folders.discard(source)
-    return source if _files_in(source) else None
+    return source if folders.files_in(source) else None
 
 
 def keep_staged(staging: str, relative: str | None = None) -> str | None:
@@ -139,7 +139,7 @@ def _delete(folder: str) -> None:
     with suppress(OSError):
         if mark := _mark_of(folder):
             made = _changed_ns(mark)
-            for path in _files_in(folder):
+            for path in folders.files_in(folder):
                 if path != mark and _changed_ns(path) <= made:
                     os.unlink(path)
             os.unlink(mark)
@@ -153,16 +153,12 @@ def _changed_ns(path: str) -> int:
     return max(status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _files_in(top: str) -> list[str]:
-    return [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
-
-
 def _files_beside(source: str, staging: str) -> bool:
-    return len(_files_in(staging)) > len(_files_in(source))
+    return len(folders.files_in(staging)) > len(folders.files_in(source))
 
 
 def _remove_cut_files(top: str) -> None:
-    for path in _files_in(top):
+    for path in folders.files_in(top):
         if temporaries.PREFIX in os.path.relpath(path, top) or _is_cut(path):
             os.unlink(path)
 

@@ -90,7 +90,7 @@ def commit(staging: str, relative: str, before_merging: Callable[[], None] = lam
         _inherit_all(staging, home)
         if relative != os.curdir:
             _move_whole(staging, home, relative)
-        if not any(names for _, _, names in os.walk(staging)):
+        if not files_in(staging):
             return discard(staging)
         if relative == os.curdir or os.path.isdir(os.path.join(staging, relative)):
             before_merging()
@@ -122,6 +122,11 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
+def files_in(top: str) -> list[str]:
+    """Their paths, at any depth."""
+    return [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
+
+
 def discard(staging: str) -> None:
     with suppress(OSError):  # which even so escapes on FUSE, when two ranks delete one folder
         shutil.rmtree(staging, ignore_errors=True)
@@ -140,8 +145,7 @@ def delete(path: str) -> None:
 def tree_bytes(path: str) -> int:
     """The room that deleting a file or a folder gives back."""
     total = 0
-    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    for file in files if os.path.isdir(path) else [path]:
+    for file in files_in(path) if os.path.isdir(path) else [path]:
         with suppress(OSError):
             status = os.lstat(file)
             if status.st_nlink <= 1:
@@ -179,10 +183,9 @@ def _try_a_move(home: str) -> None:
 
 
 def _inherit_all(staging: str, home: str) -> None:
-    for folder, _, names in os.walk(staging):
-        for new in (os.path.join(folder, name) for name in names):
-            if not os.path.islink(new):
-                inherit(os.path.join(home, os.path.relpath(new, staging)), new)
+    for new in files_in(staging):
+        if not os.path.islink(new):
+            inherit(os.path.join(home, os.path.relpath(new, staging)), new)
 
 
 def _move_whole(staging: str, home: str, relative: str) -> None:

@@ -95,6 +95,10 @@ def storage_alignment() -> int:
     return int(configured()) if configured else 64
 
 
+# How much of the timeout a rank may spend waiting: the others' collectives must time out later.
+SHARE_OF_GROUP_TIMEOUT = 0.75
+
+
 def process_group_timeout_seconds() -> float | None:
     """How long the other ranks wait in a collective. None outside a distributed job."""
     distributed = torch.distributed

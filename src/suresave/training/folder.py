@@ -184,7 +184,7 @@ class Folder:
     def _unwanted(self, known: list[Checkpoint]) -> list[Checkpoint]:
         """A metric that is not on the disk keeps its own checkpoint, and pushes out no other."""
         unwanted = {each.path for each in known}
-        for newer in ({}, self._unrecorded):
+        for newer in ({}, self._unrecorded) if self._unrecorded else ({},):
             labels = {c.path: newer.get(c.path, c.label) for c in known if c.label}
             surplus = set(map(id, retention.surplus(list(labels.values()), self._rules)))
             unwanted &= {path for path, label in labels.items() if id(label) in surplus}

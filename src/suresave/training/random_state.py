@@ -24,14 +24,13 @@ def peek() -> dict[str, Any]:
 def capture() -> dict[str, Any]:
     """As a checkpoint holds it."""
     state = peek()
-    if "numpy" in state:  # afresh: the program may have set a spare gaussian
-        state["numpy"] = sys.modules["numpy"].random.get_state(legacy=False)
     version, words, spare_gaussian = state["python"]
     state["python"] = version, torch.tensor(words, device="cpu"), spare_gaussian
-    if "numpy" in state and state["numpy"]["bit_generator"] == "MT19937":
-        inner = state["numpy"]["state"]
-        key = inner["key"].astype("int64")  # torch 2.0 opens no file with a uint32
-        state["numpy"] = {**state["numpy"], "state": {**inner, "key": key}}
+    if "numpy" in state:  # afresh: the program may have set a spare gaussian
+        state["numpy"] = sys.modules["numpy"].random.get_state(legacy=False)
+        if state["numpy"]["bit_generator"] == "MT19937":
+            inner = state["numpy"]["state"]
+            inner["key"] = inner["key"].astype("int64")  # torch 2.0 opens no file with a uint32
     return state
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from suresave import notices
 from suresave.errors import StorageError
+from suresave.formats import dcp_metadata
 from suresave.formats.run_folder import FRAME_FILE, LABEL_FILE
 from suresave.storage import failed_saves, faults, temporaries
 from suresave.storage.delivery import Policy
@@ -89,7 +90,7 @@ def discard(path: str) -> None:
 
 def abandon(staging: str) -> None:
     """Shards can be read only through their metadata. With that they are a whole checkpoint."""
-    if os.path.exists(os.path.join(staging, ".metadata")) and (
+    if os.path.exists(os.path.join(staging, dcp_metadata.FILE_NAME)) and (
         kept := failed_saves.keep(staging, os.path.dirname(staging))
     ):
         notices.warning(failed_saves.describe(kept))

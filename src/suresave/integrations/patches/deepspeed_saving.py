@@ -171,9 +171,7 @@ class Save:
 
     def _flush(self) -> None:
         """The legacy format, and NVMe offload's files, do not take the write path."""
-        files = list(self._written)
-        for folder, _, names in os.walk(os.path.join(self._tag_folder, _OFFLOADED)):
-            files += (os.path.join(folder, name) for name in names)
+        files = [*self._written, *folders.files_in(os.path.join(self._tag_folder, _OFFLOADED))]
         for path in files:
             folders.flush_file(path)
         for folder in {os.path.dirname(path) for path in files}:

@@ -60,9 +60,7 @@ def why_not_whole(
 ) -> str | None:
     """Why a folder cannot go as a whole."""
     own = {file.path for file in checkpoint.files if is_unchanged(file)}
-    walk = os.walk(checkpoint.path)
-    found = {os.path.join(folder, name) for folder, _, names in walk for name in names}
-    if foreign := found - own:
+    if foreign := set(folders.files_in(checkpoint.path)) - own:
         return f"suresave did not write {_listed(foreign, checkpoint)} in it"
     # A scheduler's state or a tokenizer goes with the weights, but not the other way round.
     matched = [file.nbytes for file in checkpoint.files if is_matched(file.path)]

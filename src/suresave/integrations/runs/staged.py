@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from suresave.integrations import spares
 from suresave.integrations.runs import tracking
 from suresave.integrations.runs.traits import Traits
-from suresave.storage import targets, temporaries
+from suresave.storage import folders, targets, temporaries
 
 
 @dataclass
@@ -48,8 +48,7 @@ class Staged:
             _listing(targets.real_path(self.target)).items() if self.is_counted else ()
         ):
             if path not in self._before and os.path.isdir(path):
-                walk = os.walk(path)
-                found.update(os.path.join(at, name) for at, _, names in walk for name in names)
+                found.update(folders.files_in(path))
             elif now != self._before.get(path) and os.path.isfile(path):
                 found.add(path)
         return sorted(found)
