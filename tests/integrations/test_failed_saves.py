@@ -218,6 +218,20 @@ class TestAFailedFolder:
         assert [path.name for path in tmp_path.glob("failed*/[!.]*")] == ["model.pt"]
         assert (newest, f"is in {tmp_path}/failed-save (2.0 MB)" in said) == ("step-1", True)
 
+    def test_a_log_in_json_lines_is_a_whole_file(self, tmp_path):
+        lines = '{"loss": 2}\n{"loss": 1}\n'
+
+        def program():
+            with (
+                pytest.raises(ZeroDivisionError),
+                staging.staged(installation._run, str(tmp_path / "a"), [str(tmp_path)], 1) as new,
+            ):
+                pathlib.Path(new.path, "log.json").write_text(lines)
+                raise ZeroDivisionError
+
+        protected(program)
+        assert (tmp_path / "failed-save" / "log.json").read_text() == lines
+
     def test_it_gives_way_only_if_that_helps_and_spares_what_was_added(self, small_disk):
         disk = small_disk(7)
         notes = disk / "failed-save" / "notes.txt"

@@ -385,7 +385,8 @@ class TestKeep:
         assert "out grows by 2.0 MB" in early and "--keep" not in early
 
         (tmp_path / "again").mkdir()
-        run(tmp_path / "again", source, "--keep", "out/checkpoint-*.pth.tar=2")
+        said = run(tmp_path / "again", source, "--keep", "out/checkpoint-*.pth.tar=2").stderr
+        assert "6 saves protected (12.0 MB); --keep deleted 3 checkpoints (6.0 MB)." in said
         names = sorted(name.partition(".")[0] for name in os.listdir(tmp_path / "again/out"))
         assert names == ["best", "checkpoint-1", "checkpoint-4", "checkpoint-5", "last"]
 

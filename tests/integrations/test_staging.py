@@ -102,6 +102,25 @@ def test_a_rank_on_a_disk_of_its_own_commits_there(tmp_path, save):
     assert run_ranks(2, work) == [(["rank0"], ["a"]), (["rank1"], ["a"])]
 
 
+def test_a_rank_that_is_two_saves_behind_adds_its_files_and_is_waited_for_again(
+    tmp_path, save, monkeypatch
+):
+    """Rank 0 cannot know that this one runs with suresave, until it has made its first call."""
+    monkeypatch.setattr(party, "_STRANGER_PATIENCE_SECONDS", 0)
+
+    def work(rank):
+        if rank:
+            dist.barrier()
+        early = [save(tmp_path / name) for name in "ab"]
+        if not rank:
+            dist.barrier()
+        dist.barrier()
+        return [*early, save(tmp_path / "c")]
+
+    both = ["rank0", "rank1"]
+    assert run_ranks(2, work) == [[["rank0"], ["rank0"], both], [both] * 3]
+
+
 def enrol():
     """As an Accelerator does when it is made."""
     party.current_party()

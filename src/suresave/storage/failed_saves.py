@@ -169,6 +169,7 @@ def _is_cut(path: str) -> bool:
         try:
             with open(path, "rb") as file:
                 json.load(file)
-        except ValueError:
-            return True
+        except ValueError as error:
+            # What goes on after a whole value, as JSON Lines do, is not one that was cut short.
+            return getattr(error, "msg", "") != "Extra data"
     return not os.lstat(path).st_size
