@@ -1,12 +1,16 @@
+import itertools
 import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from suresave import Checkpointer, CheckpointError
+from suresave.signals import transparent
+from suresave.training import endings
 from tests import rigs
 from tests.rigs import posix_only
 from tests.states import assert_same
@@ -200,28 +204,66 @@ def test_workers_that_die_of_the_signal_while_a_resume_starts_them(tmp_path):
     assert (child.exitcode, steps_in(tmp_path)) == (138, [2])
 
 
-@posix_only
-def test_a_worker_that_dies_while_the_signal_is_handled(tmp_path):
-    def as_torch_does(number, frame):
-        raise RuntimeError("DataLoader worker is killed by signal")
+def step_with_a_worker(folder, mid_step):
+    """One step, in which `mid_step(kill)` is called. `kill` ends the loader's worker."""
 
-    def with_a_death(number):
-        signal.getsignal = getsignal
-        signal.raise_signal(signal.SIGCHLD)
-        return getsignal(number)
+    def kill():
+        worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        signal.raise_signal(signal.SIGCHLD)  # the kernel's may go to another thread, and be late
 
-    def train():
-        with Checkpointer(tmp_path, Tiny().state, every=9) as checkpoints:
-            signal.signal(signal.SIGCHLD, as_torch_does)
-            signal.getsignal = with_a_death
-            signal.raise_signal(signal.SIGTERM)
-            signal.raise_signal(signal.SIGCHLD)
-            checkpoints.step(1)
+    with Checkpointer(folder, Tiny().state, every=9) as checkpoints:
+        batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+        [worker] = batches._workers
+        mid_step(kill)
+        checkpoints.step(1)
 
-    getsignal = signal.getsignal
-    child = rigs.forked(train)
+
+@rigs.linux_only
+@pytest.mark.parametrize("around", [lambda f: f, transparent], ids=["training", "saving"])
+def test_a_worker_that_dies_at_any_line_of_the_signals_handler(around, tmp_path):
+    @around
+    def signal_and_kill_at_the_line(kill):
+        def trace(frame, event, _):
+            if next(events) == line:
+                (folder / "killed").touch()
+                kill()
+            return trace
+
+        events = itertools.count()
+        sys.settrace(trace)
+        signal.raise_signal(signal.SIGTERM)
+        sys.settrace(None)
+
+    for line in itertools.count():
+        folder = tmp_path / str(line)
+        child = rigs.forked(step_with_a_worker, folder, signal_and_kill_at_the_line)
+        child.join()
+        assert (line, child.exitcode, steps_in(folder)) == (line, 143, [1])
+        if not (folder / "killed").exists():
+            break
+    assert line > 3
+
+
+@rigs.linux_only
+def test_a_worker_that_gets_the_signal_just_before_its_parent(tmp_path):
+    def kill_and_signal(kill):
+        endings.time = SimpleNamespace(sleep=lambda _: signal.raise_signal(signal.SIGTERM))
+        kill()
+
+    child = rigs.forked(step_with_a_worker, tmp_path, kill_and_signal)
     child.join()
     assert (child.exitcode, steps_in(tmp_path)) == (143, [1])
+
+
+@rigs.linux_only
+def test_a_worker_that_dies_without_a_stop_signal_raises_as_in_stock(tmp_path):
+    def train():
+        with pytest.raises(RuntimeError) as error:
+            step_with_a_worker(tmp_path, lambda kill: kill())
+        return str(error.value)
+
+    assert "is killed by signal: Killed" in rigs.in_child(train)
 
 
 @posix_only

@@ -1,6 +1,7 @@
 """Signals that end a run, and telling whether an ending came in the middle of an update."""
 
 import _thread
+import functools
 import mmap
 import os
 import signal
@@ -14,12 +15,15 @@ from typing import Any
 
 import torch
 
+from suresave.tensors import private
+
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _CTRL_C_RETRY_SECONDS = 0.01
 _CTRL_C_RETRIES = 300
 _PARENTS_REACTION_SECONDS = 0.05
 
 _listening = 0
+_was_stopped = False  # outlasts the `with` block, as a worker can be slow to die
 # Shared with forked workers: 1 from a stop signal until the `with` block is left.
 _stopping = mmap.mmap(-1, 1)
 
@@ -36,11 +40,13 @@ class Signals:
         self._ctrl_c_timer: threading.Timer | None = None
 
     def install(self) -> None:
-        global _listening, _stopping
+        global _listening, _stopping, _was_stopped
         if threading.current_thread() is not threading.main_thread() or self._earlier:
             return
         self.stop_signal, self.earlier_handlers_error = 0, None
         _stopping = mmap.mmap(-1, 1)  # not the one of a process that this one was forked from
+        _was_stopped = False
+        _ignore_stopped_workers()
         for number in _STOP_SIGNALS:
             self._replace(number, self._on_stop)
         if callable(signal.getsignal(signal.SIGINT)):
@@ -67,13 +73,14 @@ class Signals:
         self._earlier[number] = signal.signal(number, handler)
 
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
+        global _was_stopped
         earlier = self._earlier.get(number)
         if os.getpid() != self._pid:  # a forked child has no next step to wait for
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
             signal.raise_signal(number)
             return
         self.stop_signal, _stopping[0] = self.stop_signal or number, 1
-        _overlook_dead_workers()
+        _was_stopped = True
         if callable(earlier):
             try:
                 earlier(number, frame)
@@ -96,13 +103,19 @@ class Signals:
         earlier(number, frame)
 
 
-def _overlook_dead_workers() -> None:
-    """If the signal has killed a DataLoader's workers, torch's handler would raise in mid-step."""
-    while hasattr(signal, "SIGCHLD"):
-        with suppress(RuntimeError):  # it may do so even here
-            if callable(signal.getsignal(signal.SIGCHLD)):
-                signal.signal(signal.SIGCHLD, lambda *_: None)
-            return
+@functools.cache
+def _ignore_stopped_workers() -> None:
+    """If a stop signal has killed a DataLoader's workers, torch's handler would raise in mid-step.
+
+    This is set up ahead of the signal: that handler can interrupt ours, even before its first line.
+    """
+
+    def has_stop_signal() -> bool:
+        if _listening and not _was_stopped:
+            time.sleep(_PARENTS_REACTION_SECONDS)  # the worker may have got it first
+        return _was_stopped or any(map(_is_stop_handler, _callers(sys._getframe())))
+
+    private.ignore_dead_workers_if(has_stop_signal)
 
 
 def is_inside_update(frame: FrameType | None) -> bool:
@@ -125,6 +138,14 @@ def came_from(error: BaseException, module: str) -> bool:
 def _is_update(frame: FrameType) -> bool:
     return frame.f_code.co_name in ("step", "wrapper") and isinstance(
         frame.f_locals.get("self"), torch.optim.Optimizer
+    )
+
+
+def _is_stop_handler(frame: FrameType) -> bool:
+    """Ours, or the relay in `suresave.signals`, which calls ours during a save."""
+    return (
+        frame.f_code.co_name in ("_on_stop", "_relay")
+        and frame.f_locals.get("number") in _STOP_SIGNALS
     )
 
 
