@@ -218,19 +218,28 @@ class TestAFailedFolder:
         assert [path.name for path in tmp_path.glob("failed*/[!.]*")] == ["model.pt"]
         assert (newest, f"is in {tmp_path}/failed-save (2.0 MB)" in said) == ("step-1", True)
 
-    def test_a_log_in_json_lines_is_a_whole_file(self, tmp_path):
-        lines = '{"loss": 2}\n{"loss": 1}\n'
+    def test_json_is_dropped_only_if_it_ends_too_soon(self, tmp_path):
+        whole = {
+            "lines.json": b'{"loss": 2}\n{"loss": 1}\n',
+            "code_page.json": '{"name": "é"}'.encode("cp1252"),
+            "utf_16.json": '{"name": "é"}'.encode("utf-16"),
+            "comment.json": b'// tuned\n{"lr": 1}',
+            "repr.json": b"{'lr': 1}",
+        }
+        cut = {"value.json": b'{"a": [1,\n  ', "string.json": '{"a": "é'.encode()[:-1]}
 
         def program():
             with (
                 pytest.raises(ZeroDivisionError),
                 staging.staged(installation._run, str(tmp_path / "a"), [str(tmp_path)], 1) as new,
             ):
-                pathlib.Path(new.path, "log.json").write_text(lines)
+                for name, contents in (whole | cut).items():
+                    pathlib.Path(new.path, name).write_bytes(contents)
                 raise ZeroDivisionError
 
         protected(program)
-        assert (tmp_path / "failed-save" / "log.json").read_text() == lines
+        kept = (tmp_path / "failed-save").glob("*.json")
+        assert {path.name: path.read_bytes() for path in kept} == whole
 
     def test_it_gives_way_only_if_that_helps_and_spares_what_was_added(self, small_disk):
         disk = small_disk(7)

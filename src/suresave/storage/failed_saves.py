@@ -167,9 +167,11 @@ def _is_cut(path: str) -> bool:
     """Those that took the write path are whole or absent. A trainer writes its JSON itself."""
     if path.endswith(".json"):
         try:
-            with open(path, "rb") as file:
+            with open(path, encoding="latin-1") as file:  # takes any bytes
                 json.load(file)
         except ValueError as error:
-            # What goes on after a whole value, as JSON Lines do, is not one that was cut short.
-            return getattr(error, "msg", "") != "Extra data"
+            # Only if the parser ran out of input. Any other dialect or encoding may be whole.
+            return isinstance(error, json.JSONDecodeError) and (
+                error.pos == len(error.doc) or error.msg.startswith("Unterminated string")
+            )
     return not os.lstat(path).st_size
