@@ -32,8 +32,8 @@ from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import suresave
-from suresave.formats import run_folder
-from suresave.training.locking import LOCK_NAME
+from suresave.checkpointer.directory import LOCK_NAME
+from suresave.formats import checkpoint, labels
 
 EVERY = 2
 VALIDATE_EVERY = 10
@@ -150,10 +150,10 @@ class Soak:
         self.folder.mkdir()
         self.rescue.mkdir()
 
-    def checkpoints(self) -> list[run_folder.Checkpoint]:
-        return run_folder.oldest_first(
-            run_folder.list_checkpoints(str(self.folder))
-            + run_folder.list_checkpoints(str(self.rescue), rescued=True)
+    def checkpoints(self) -> list[checkpoint.Checkpoint]:
+        return labels.oldest_first(
+            labels.list_checkpoints(str(self.folder))
+            + labels.list_checkpoints(str(self.rescue), rescued=True)
         )
 
     def save_count(self) -> int:

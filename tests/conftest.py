@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import sys
 from contextlib import ExitStack
 
@@ -9,6 +10,12 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
     os.environ["GLOO_SOCKET_IFNAME"] = loopback
+
+# A shell's background job starts with these ignored, which every child would inherit.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGQUIT"):
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 pytest.register_assert_rewrite("tests.rigs", "tests.states")
 
@@ -43,9 +50,18 @@ def small_disk(mount):
         yield make
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _journals_stay_out_of_the_home_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _no_spell_outlives_its_test():
-    from suresave.storage import space
+def _no_state_outlives_its_test():
+    from suresave import events
+    from suresave.storage import room
 
     yield
-    space._spells.clear()
+    room._spells.clear()
+    events._topics.clear()

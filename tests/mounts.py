@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from suresave.storage.buffers import CHUNK_BYTES
-from suresave.storage.file_sink import FileSink
+from suresave.storage.pipeline import FileSink
 from tests import rigs
 
 

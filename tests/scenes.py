@@ -1,4 +1,4 @@
-"""Plays scenes of the scripts in tests/integrations/scripts, and reads back what each printed."""
+"""Plays scenes of the scripts in tests/frameworks/scripts, and reads back what each printed."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 
 from tests import rigs, trainers
 
-SCRIPTS = rigs.ROOT / "tests" / "integrations" / "scripts"
+SCRIPTS = rigs.ROOT / "tests" / "frameworks" / "scripts"
 NO_WAIT = ("--wait-for-space", "0")
 
 

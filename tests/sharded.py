@@ -10,7 +10,7 @@ import pytest
 
 from tests import rigs, trainers
 
-SCRIPTS = Path(__file__).parent / "integrations" / "scripts"
+SCRIPTS = Path(__file__).parent / "frameworks" / "scripts"
 _NOTICE = re.compile(r"suresave: (.*(?:\n {10}.*)*)")
 
 

@@ -10,13 +10,13 @@ from suresave.errors import CheckpointError
 from suresave.version import __version__
 
 if TYPE_CHECKING:
+    from suresave.checkpointer.checkpointer import Checkpointer
     from suresave.distributed.guard import guard
     from suresave.integrations.installation import install
     from suresave.loading import load
+    from suresave.policy.retention import Best, Every, Last
     from suresave.saving import PendingSave, SaveReport, plan, save, save_async
     from suresave.tensors.planning import Plan
-    from suresave.training.checkpointer import Checkpointer
-    from suresave.training.retention import Best, Every, Last
 
 __all__ = [
     "Best",
@@ -38,10 +38,10 @@ __all__ = [
 
 # Imported on first use, so that the commands start quickly and work without torch.
 _HOMES = {
-    "Best": "suresave.training.retention",
-    "Checkpointer": "suresave.training.checkpointer",
-    "Every": "suresave.training.retention",
-    "Last": "suresave.training.retention",
+    "Best": "suresave.policy.retention",
+    "Checkpointer": "suresave.checkpointer.checkpointer",
+    "Every": "suresave.policy.retention",
+    "Last": "suresave.policy.retention",
     "PendingSave": "suresave.saving",
     "Plan": "suresave.tensors.planning",
     "SaveReport": "suresave.saving",

@@ -1,10 +1,79 @@
-"""The errors. Each also inherits the builtin that callers of torch catch today."""
+"""The causes, and the errors. Each also inherits the builtin that callers of torch catch today."""
 
 import functools
 import pickle
-from typing import Any, TypeVar
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
-from suresave.causes import Cause
+# An id is permanent once released: programs branch on it.
+Cause = Literal[
+    # Storage
+    "disk-full",
+    "quota-exceeded",
+    "file-too-large",
+    "permission-denied",
+    "bad-path",
+    "file-locked",
+    "rename-refused",
+    "link-unsupported",
+    "temp-staging",
+    "storage-lost",
+    # Memory
+    "host-memory",
+    "device-memory",
+    # State
+    "unpicklable",
+    "shared-tensors",
+    "hollow-tensor",
+    "optimizer-state",
+    "non-finite",
+    "steps-skipped",
+    # Ranks
+    "rank-race",
+    "rank-hang",
+    # Files
+    "truncated-file",
+    "corrupt-file",
+    "incomplete-directory",
+    "not-a-checkpoint",
+    "weights-only",
+    "key-mismatch",
+    # None of these
+    "unclassified",
+]
+
+# Each completes a sentence such as "Cannot save last.pt: ...".
+SUMMARIES: dict[Cause, str] = {
+    "disk-full": "the disk is full",
+    "quota-exceeded": "the disk quota is used up",
+    "file-too-large": "the file is larger than the file system or a limit allows",
+    "permission-denied": "permission is denied",
+    "bad-path": "the path is not usable",
+    "file-locked": "another program has the file open",
+    "rename-refused": "the file system refuses to rename the file into place",
+    "link-unsupported": "the file system has no links",
+    "temp-staging": "the file was staged in a temporary folder that could not take it",
+    "storage-lost": "the storage failed or went away",
+    "host-memory": "the machine is out of memory",
+    "device-memory": "the GPU is out of memory",
+    "unpicklable": "a value cannot be pickled",
+    "shared-tensors": "tensors share memory in a way that the format cannot hold",
+    "hollow-tensor": "a tensor has no data behind it",
+    "optimizer-state": "the optimizer's state does not fit the checkpoint's layout",
+    "non-finite": "the values are NaN or infinite",
+    "steps-skipped": "the optimizer's updates are being skipped",
+    "rank-race": "several ranks changed the same path at once",
+    "rank-hang": "ranks are waiting for each other",
+    "truncated-file": "the file is cut short",
+    "corrupt-file": "the file is damaged",
+    "incomplete-directory": "the checkpoint's folder is incomplete",
+    "not-a-checkpoint": "the file is not a checkpoint",
+    "weights-only": "the file holds objects that weights_only=True refuses",
+    "key-mismatch": "the checkpoint does not fit the model",
+    "unclassified": "an unexpected error occurred",
+}
 
 
 class CheckpointError(RuntimeError):
@@ -15,6 +84,7 @@ class CheckpointError(RuntimeError):
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
+        self._brief = message.partition("\n")[0]  # what is wrong, without the advice
 
     def __str__(self) -> str:
         return str(self.args[0])  # OSError would print its errno in place of the message
@@ -91,3 +161,36 @@ def _mixed(bases: tuple[type, type]) -> Any:
 
     names = {"__init__": __init__, "__module__": __name__}
     return type(own.__name__, bases, {**names, "_unmixed": getattr(own, "_unmixed", own)})
+
+
+def in_context(error: Error, headline: str) -> Error:
+    """The same error, whose message now starts with a line such as "Cannot load a.pt: ..."."""
+    error.args, error._brief = (f"{headline}\n{error}",), f"{headline} {error._brief}"
+    return error
+
+
+def on_rank(error: Error, who: str) -> Error:
+    """The same error, as other ranks raise it. `who` is such as "rank 3"."""
+    error.args, error._brief = (f"On {who}: {error}",), f"On {who}: {error._brief}"
+    return error
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """What a failed save did not save. It travels with the error, and is let go with it."""
+
+    shown: str
+    state: object
+    prepare: Callable[[str], Any] | None = None  # plans it as the save itself did
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()  # an exception may be sent to another process
+
+    def attach_to(self, error: BaseException) -> None:
+        if not getattr(error, "_is_rescued", False):
+            with suppress(AttributeError):
+                error._suresave_unsaved = self  # type: ignore[attr-defined]
+
+    @staticmethod
+    def take_from(error: BaseException) -> "Unsaved | None":
+        return vars(error).pop("_suresave_unsaved", None) or None

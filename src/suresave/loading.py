@@ -12,8 +12,14 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from suresave import phrasing
-from suresave.causes import SUMMARIES, Cause
-from suresave.errors import BadFileError, CheckpointError, HostMemoryError, TruncatedFileError
+from suresave.errors import (
+    SUMMARIES,
+    BadFileError,
+    Cause,
+    CheckpointError,
+    HostMemoryError,
+    TruncatedFileError,
+)
 from suresave.formats import outline, zipspec
 from suresave.formats.archive_reader import (
     PICKLE_NAME,
@@ -25,11 +31,11 @@ from suresave.formats.archive_reader import (
 )
 from suresave.formats.identify import HEAD_BYTES, identify
 from suresave.storage import background, faults, memory, targets
+from suresave.storage.pipeline import THREADS
 from suresave.storage.reading import Reader, open_reader
-from suresave.storage.stream import THREADS
 from suresave.storage.workers import for_each_index
 from suresave.tensors import private
-from suresave.tensors.fetching import Fetcher
+from suresave.tensors.prefetch import Fetcher
 
 _TRUST_ADVICE = "If you trust the file, pass weights_only=False, which lets it run any code."
 

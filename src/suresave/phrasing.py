@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 
-_SIZE_UNITS = (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
+from rich.filesize import decimal
+
 _TIME_UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 
 def size(nbytes: float) -> str:
-    for unit, scale in _SIZE_UNITS:
-        if nbytes >= scale * 0.9995:
-            value = nbytes / scale
-            return f"{value:.0f} {unit}" if value >= 99.95 else f"{value:.1f} {unit}"
-    return count(round(nbytes), "byte")
+    whole = round(nbytes)
+    return decimal(whole, precision=1 if len(str(whole)) % 3 else 0)  # 12.3 MB, but 123 MB
 
 
 def duration(seconds: float) -> str:

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from suresave import notices, phrasing, signals
-from suresave.causes import SUMMARIES
-from suresave.errors import CheckpointError, HostMemoryError
+from suresave import events, phrasing, signals
+from suresave.errors import SUMMARIES, CheckpointError, HostMemoryError, Unsaved
 from suresave.storage import background, memory, targets
-from suresave.storage.delivery import Outcome, Policy, deliver
-from suresave.storage.snapshot import Snapshot
+from suresave.storage.background import Snapshot
 from suresave.storage.targets import DeviceTarget, PathTarget, StreamTarget, Target
+from suresave.storage.writer import Outcome, Policy, write_file
 from suresave.tensors import private
 from suresave.tensors.planning import Plan, Prepared, Unpicklable, prepare
 
@@ -113,7 +112,7 @@ def save_async(
 
     def finish(snapshot: Snapshot) -> SaveReport:
         with counting_failure(target):
-            return report_of(the_plan, target, deliver(snapshot, target, policy), began)
+            return report_of(the_plan, target, write_file(snapshot, target, policy), began)
 
     with naming_memory_errors(target.shown):
         with counting_failure(target):
@@ -135,7 +134,7 @@ def make_policy(wait_for_space: float, rescue_dir: PathLike | None) -> Policy:
 
 def write(prepared: Prepared, target: Target, policy: Policy) -> Outcome:
     background.wait_for_jobs(target.path)
-    return deliver(prepared.payload, target, policy)
+    return write_file(prepared.payload, target, policy)
 
 
 def write_in_background(
@@ -216,7 +215,9 @@ def counting_failure(target: Target, state: object = None) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        notices.failed(error, target.shown, None if target.path is None else state)
+        if target.path is not None and state is not None:
+            Unsaved(target.shown, state).attach_to(error)
+        events.record("failed", cause=error.cause, path=target.path or "")
         raise
 
 
@@ -224,7 +225,7 @@ def report_of(the_plan: Plan, target: Target, outcome: Outcome, began: float) ->
     """Also counts the save, if it went to a disk."""
     nameless = isinstance(target, StreamTarget) or target.path is None
     if not isinstance(target, (StreamTarget, DeviceTarget)):
-        notices.saved(target.shown, the_plan.nbytes, outcome.flaw)
+        record_saved(target.shown, the_plan.nbytes, outcome.flaw)
     return SaveReport(
         None if nameless else Path(target.shown),
         the_plan.nbytes,
@@ -238,3 +239,7 @@ def _warn(target: Target, messages: list[str]) -> None:
     # Only once the save is safe: a filter may turn a warning into an error.
     for message in messages:
         warnings.warn(f"Saving {target.shown}: {message}", stacklevel=3)
+
+
+def record_saved(path: str, nbytes: int, flaw: str) -> None:
+    events.record("saved", path=os.path.abspath(path), nbytes=nbytes, flaw=flaw, atomic=not flaw)

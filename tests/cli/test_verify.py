@@ -61,7 +61,7 @@ def test_many_damaged_tensors_are_all_in_the_json_and_few_on_the_screen(tmp_path
 @pytest.mark.parametrize(
     "command", [["verify"], ["inspect"], ["salvage", "-o", "out.pt"]], ids=lambda c: c[0]
 )
-def test_the_commands_need_neither_torch_nor_rich_nor_a_unicode_console(tmp_path, command):
+def test_the_commands_need_neither_torch_nor_richs_console_nor_a_unicode_console(tmp_path, command):
     write(tmp_path / "重み.pt", saved({"重み": torch.ones(2)}))
     result = subprocess.run(
         [sys.executable, "-c", WITHOUT_TORCH, *command, "重み.pt"],

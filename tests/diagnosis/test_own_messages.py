@@ -8,17 +8,17 @@ import pytest
 import torch
 from torch import nn
 
-from suresave import Checkpointer, notices
+from suresave import Checkpointer, events
 from suresave.diagnosis import explain_exit, explain_text
 from suresave.diagnosis.reasoning import diagnose_text
 from suresave.distributed.guard import report
 from suresave.distributed.guard.status import Status
 from suresave.distributed.guard.verdict import Reason, Verdict
-from suresave.training.forecast import forecast
-from suresave.training.retention import Last
+from suresave.policy.forecast import forecast
+from suresave.policy.retention import Last
+from tests.checkpointer import needs_checkpointer
 from tests.diagnosis import logs
 from tests.diagnosis.logs import advice, caused, causes, crash, steps, verdict
-from tests.training import needs_checkpointer
 
 OUT_OF_MEMORY = crash(logs.CUDA_OOM, logs.FORWARD)
 BUG = crash("ZeroDivisionError: division by zero", logs.FORWARD)
@@ -31,7 +31,7 @@ _HOLDS_THE_FOLDER = (
 
 
 def said(message: str) -> str:
-    return notices.marked(message) + "\n"
+    return events.marked(message) + "\n"
 
 
 def guard_report(reason: Reason, troubled: Status, grace: float | None = 20) -> str:

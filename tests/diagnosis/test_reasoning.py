@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from suresave.causes import SUMMARIES, Cause
 from suresave.diagnosis import explain_text
 from suresave.diagnosis.reasoning import diagnose_text
 from suresave.diagnosis.rules import all_rules
+from suresave.errors import SUMMARIES, Cause
 from tests.diagnosis import logs
 from tests.diagnosis.logs import CHAINED, causes, crash, findings, steps, verdict
 

@@ -15,12 +15,12 @@ import torch.distributed.checkpoint as dcp
 
 import suresave
 from suresave import Best, Checkpointer, Last
-from suresave.formats import run_folder
+from suresave.formats import labels
 from tests import rigs
+from tests.checkpointer import needs_checkpointer
+from tests.checkpointer.loops import Tiny, Training, steps_in
 from tests.distributed.jobs import Sharded, leftovers, notices, run_ranks
 from tests.states import flip_bit
-from tests.training import needs_checkpointer
-from tests.training.loops import Tiny, Training, steps_in
 
 pytestmark = [needs_checkpointer, rigs.linux_only, pytest.mark.filterwarnings("ignore")]
 
@@ -149,8 +149,8 @@ class TestSharded:
             return Sharded(rank).run(tmp_path, 3).resumed_at
 
         assert run_ranks(2, job) == [3, 3]
-        labels = [each.label for each in run_folder.list_checkpoints(str(tmp_path))]
-        assert [(each.metrics["val"], each.non_finite) for each in labels] == [
+        saved = [each.label for each in labels.list_checkpoints(str(tmp_path))]
+        assert [(each.metrics["val"], each.non_finite) for each in saved] == [
             (1, []), (3, []), (4, ["model.0.weight"]),
         ]  # fmt: skip
 

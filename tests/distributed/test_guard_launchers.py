@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from suresave.distributed import private
+from suresave.distributed import internals
 from tests import rigs
 from tests.distributed.guard.jobs import ALLOWANCE, free_port, is_gone
 
@@ -113,7 +113,7 @@ def test_a_restart_is_not_ended_by_what_the_first_attempt_left_in_the_store(tmp_
         tmp_path,
         """
         import os, time, torch.distributed as dist
-        from suresave.distributed.private import attempt_prefix, default_store
+        from suresave.distributed.internals import attempt_prefix, default_store
         attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])
         # gloo's own stale addresses would trip it up. They alone are cleared.
         store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
@@ -148,11 +148,11 @@ def test_nodes_agree_on_a_new_name_whatever_an_earlier_attempt_left():
 
     store = dist.HashStore()
     with ThreadPoolExecutor(3) as ranks:
-        first = set(ranks.map(lambda rank: private._agree_on_a_name(store, rank, 3), range(3)))
+        first = set(ranks.map(lambda rank: internals._agree_on_a_name(store, rank, 3), range(3)))
         time.sleep(0.3)  # its rank 0 is gone by the time of a restart
-        early = [ranks.submit(private._agree_on_a_name, store, rank, 3) for rank in (1, 2)]
+        early = [ranks.submit(internals._agree_on_a_name, store, rank, 3) for rank in (1, 2)]
         rigs.wait_until(lambda: store.add("suresave/attempt/tickets", 0) == 4)
-        second = {private._agree_on_a_name(store, 0, 3), *(rank.result() for rank in early)}
+        second = {internals._agree_on_a_name(store, 0, 3), *(rank.result() for rank in early)}
     assert len(first) == len(second) == 1
     assert first != second
 

@@ -6,9 +6,9 @@ from torch import nn
 
 import suresave
 from suresave import CheckpointError
+from tests.checkpointer.loops import resume, steps_in
 from tests.distributed.jobs import Sharded, notices, run_ranks
 from tests.states import assert_same
-from tests.training.loops import resume, steps_in
 
 
 def state_of(rank):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from suresave.formats import gathering
-from suresave.formats.extents import Extent
 from suresave.formats.gathering import Block, gathered
+from suresave.storage.reading import Extent
 
 
 def block_of(whole, box, rng):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-from suresave.formats.extents import Extent
 from suresave.formats.outline import outline, tensor_keys
 from suresave.formats.pickle_reader import read_pickle
+from suresave.storage.reading import Extent
 from tests.repair.samples import saved
 
 

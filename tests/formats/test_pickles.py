@@ -15,10 +15,10 @@ import pytest
 
 from suresave.errors import BadFileError
 from suresave.formats import limits
-from suresave.formats.extents import Extent
 from suresave.formats.outline import outline
 from suresave.formats.pickle_reader import read_pickle
 from suresave.formats.pickle_writer import PickleWriter
+from suresave.storage.reading import Extent
 
 Point = collections.namedtuple("Point", "x y")
 PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests import sharded
-from tests.integrations.scripts.forked_ranks import digest
+from tests.frameworks.scripts.forked_ranks import digest
 
 pytestmark = pytest.mark.trainers
 

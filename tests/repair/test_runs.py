@@ -7,7 +7,7 @@ import zipfile
 import pytest
 import torch
 
-from suresave.formats.run_folder import LABEL_RECORD, Label, name_of, read_label
+from suresave.formats.labels import LABEL_RECORD, Label, name_of, read_label
 from tests.repair.samples import flipped, record_ranges, repacked, run, run_json, saved
 
 

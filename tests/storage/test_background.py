@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import suresave
-from suresave.storage import memory, space
-from suresave.storage.file_sink import FileSink
-from suresave.storage.system import system
-from suresave.tensors import staging
+from suresave.storage import memory, volumes
+from suresave.storage.os import system
+from suresave.storage.pipeline import FileSink
+from suresave.tensors import payload
 from tests import rigs
 from tests.rigs import MB
 from tests.states import value_in, weights
@@ -39,7 +39,7 @@ def slow_disk(monkeypatch):
 def free_memory(monkeypatch):
     def set_to(nbytes):
         monkeypatch.setattr(memory, "free_bytes", lambda: nbytes)
-        monkeypatch.setattr(staging, "_plain_pool", staging.BufferPool(staging.Buffer))
+        monkeypatch.setattr(payload, "_plain_pool", payload.BufferPool(payload.Buffer))
 
     return set_to
 
@@ -74,13 +74,13 @@ def test_with_little_memory_it_blocks_longer_and_is_still_right(free_mb, free_me
     pending = suresave.save_async(state, tmp_path / "a.pt")
     state["weight"].fill_(2)
     assert value_in(pending.result().path) == 1
-    assert len(staging._plain_pool._idle) in ((2, 3) if free_mb else (0,))  # of 10 chunks
+    assert len(payload._plain_pool._idle) in ((2, 3) if free_mb else (0,))  # of 10 chunks
 
 
 def test_ranks_on_one_machine_share_its_free_memory(free_memory, monkeypatch):
     free_memory(1000 * MB)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    assert 0 < len(staging._plain_pool.take(999)) * (8 << 20) * 8 < 500 * MB
+    assert 0 < len(payload._plain_pool.take(999)) * (8 << 20) * 8 < 500 * MB
 
 
 def test_a_fault_after_the_caller_went_on_is_never_retried_with_later_values(
@@ -166,7 +166,7 @@ def test_workers_forked_meanwhile_do_no_harm(slow_disk, small_disk):
     slow_disk.go_on.set()
     assert value_in(pending.result().path) == 1
     (disk / "a.pt").unlink()
-    assert space.free_bytes(disk) > 99 * MB  # the worker lives on, and does not hold the file
+    assert volumes.free_bytes(disk) > 99 * MB  # the worker lives on, and does not hold the file
 
 
 def test_at_exit_saves_are_finished_and_failures_are_logged(tmp_path):

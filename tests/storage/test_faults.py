@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import suresave
-from suresave.storage import delivery, explanations, temporaries
-from suresave.storage.system import system
+from suresave.storage import fault_messages, temporary_files, writer
+from suresave.storage.os import system
 from tests import mounts, rigs
 from tests.rigs import MB, posix_only
 from tests.states import value_in, weights
@@ -51,7 +51,7 @@ def between_attempts(monkeypatch):
         if actions:
             actions.pop(0)()
 
-    monkeypatch.setattr(delivery, "time", SimpleNamespace(**{**vars(time), "sleep": pause}))
+    monkeypatch.setattr(writer, "time", SimpleNamespace(**{**vars(time), "sleep": pause}))
     return actions
 
 
@@ -186,7 +186,7 @@ def test_a_disk_that_has_turned_read_only(save, small_disk):
 class TestCleaner:
     @staticmethod
     def clean(folder):
-        [temporary] = folder.glob(f"{temporaries.PREFIX}*")
+        [temporary] = folder.glob(f"{temporary_files.PREFIX}*")
         temporary.unlink()
 
     @pytest.mark.parametrize("rig", [mounts.exfat, mounts.cloud_drive])
@@ -212,7 +212,9 @@ class TestCleaner:
 class TestWordsForAFullDisk:
     def test_one_that_is_a_few_blocks_short_is_not_taken_for_a_quota(self, small_disk):
         disk, full = small_disk(5), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        said = explanations.explain(full, "a.pt", str(disk / "a.pt"), shutil.disk_usage(disk).free)
+        said = fault_messages.explain(
+            full, "a.pt", str(disk / "a.pt"), shutil.disk_usage(disk).free
+        )
         assert ("own records" in said.facts, said.advice) == (True, "Free 1.0 MB.")
 
     def test_they_tell_the_room_at_the_failure_and_not_after_the_rescue(self, small_disk, tmp_path):

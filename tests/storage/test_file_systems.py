@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import suresave
-from suresave.storage import delivery, targets
+from suresave.storage import targets, writer
 from tests import mounts, rigs
 from tests.rigs import MB
 from tests.states import value_in, weights
@@ -87,7 +87,7 @@ def test_keep_takes_no_copy_for_a_renamed_file(tmp_path):
 def test_a_rehearsal_leaves_nothing_on_a_cloud_drive(tmp_path):
     with mounts.cloud_drive(tmp_path) as disk:
         for _ in range(40):  # rclone brings back about one in four of the empty files
-            delivery.rehearse(MB, targets.resolve_path(disk / "a.pt"))
+            writer.rehearse(MB, targets.resolve_path(disk / "a.pt"))
         suresave.save(weights(0.1), disk / "a.pt")
         assert os.listdir(disk) == ["a.pt"]
 
@@ -138,7 +138,7 @@ class TestFull:
 
     @pytest.mark.parametrize("disk", ["cloud_drive"], indirect=True)
     def test_a_drive_that_shows_room_it_lacks_gets_a_hint(self, disk, tmp_path, monkeypatch):
-        monkeypatch.setattr(delivery, "_RETRY_PAUSES_SECONDS", ())
+        monkeypatch.setattr(writer, "_RETRY_PAUSES_SECONDS", ())
         assert shutil.disk_usage(disk).free > 3 * MB
         rigs.fill(tmp_path / "remote")
         with pytest.raises(suresave.CheckpointError, match="same error when it is full"):

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import suresave
-from suresave.storage import cgroups, memory
+from suresave.storage import memory
+from suresave.storage.os import cgroups
 from suresave.storage.write_modes import WriteModes
 from tests import rigs
 from tests.rigs import MB, linux_only

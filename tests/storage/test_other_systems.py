@@ -8,12 +8,13 @@ import torch
 
 import suresave
 from suresave import CheckpointError
-from suresave.integrations import installation, rehearsal
+from suresave.integrations import installation
+from suresave.protection import trainer_rehearsal
 from suresave.storage import faults, memory
 from tests import mounts, rigs
+from tests.checkpointer.loops import Tiny, resume
 from tests.states import value_in, weights
 from tests.storage.protected import protected
-from tests.training.loops import Tiny, resume
 
 
 class TestMountpointForS3:
@@ -46,9 +47,12 @@ class TestMountpointForS3:
         with pytest.raises(CheckpointError) as raised:
             Tiny().run(bucket / "run", 1, every=100)
         assert raised.value.cause == "rename-refused"
-        files, schedule = rehearsal.Files([weights(1)]), rehearsal.Schedule(str(bucket))
+        files, schedule = (
+            trainer_rehearsal.Files([weights(1)]),
+            trainer_rehearsal.Schedule(str(bucket)),
+        )
         _, said = protected(
-            lambda: rehearsal.rehearse(installation._run, lambda: files, lambda: schedule)
+            lambda: trainer_rehearsal.rehearse(installation._run, lambda: files, lambda: schedule)
         )
         assert "refuses renames, so the saves will not be atomic" in said
 

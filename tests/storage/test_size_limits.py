@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import suresave
-from suresave.storage import delivery, size_limits, targets, volumes
-from suresave.storage.file_sink import FileSink
-from suresave.storage.system import system
+from suresave.storage import targets, volumes, writer
+from suresave.storage.os import system
+from suresave.storage.pipeline import FileSink
 from tests import mounts, rigs
 from tests.rigs import MB, posix_only
 from tests.states import value_in, weights
@@ -27,7 +27,7 @@ def huge(nbytes=FOUR_GIB):
 
 def rehearsal_error(nbytes, folder):
     try:
-        return delivery.rehearse(nbytes, targets.resolve_path(folder / "a.pt"))
+        return writer.rehearse(nbytes, targets.resolve_path(folder / "a.pt"))
     except suresave.CheckpointError as error:
         return error
 
@@ -70,7 +70,7 @@ def test_exfat_has_no_such_limit(tmp_path):
 
 @pytest.mark.parametrize("kind", ["vfat", "msdos"])
 def test_the_kernels_fat_drivers_are_known_by_name(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(size_limits, "_NAME_IS_PROOF", True)
+    monkeypatch.setattr(volumes, "_NAME_IS_PROOF", True)
     monkeypatch.setattr(volumes, "kind_of", lambda folder: kind)
     assert rehearsal_error(FOUR_GIB, tmp_path).cause == "file-too-large"
 
@@ -89,7 +89,7 @@ def test_on_windows_the_reservation_decides(kind, refuses, cause, tmp_path, monk
     drive = SimpleNamespace(mountpoint=volumes.mount_point(str(tmp_path)), fstype=kind)
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [drive])
     monkeypatch.setattr(volumes, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(size_limits, "_NAME_IS_PROOF", False)
+    monkeypatch.setattr(volumes, "_NAME_IS_PROOF", False)
     monkeypatch.setattr(system, "preallocate", preallocate)
     assert getattr(rehearsal_error(FOUR_GIB, tmp_path), "cause", None) == cause
 
@@ -116,7 +116,7 @@ def test_the_limit_of_a_process_is_named_without_preallocation_too(way, tmp_path
                 "save": lambda: suresave.save(state, path),
                 "save_async": lambda: suresave.save_async(state, path).result(),
                 "open file": lambda: suresave.save(weights(4.5), file),
-                "rehearsal": lambda: delivery.rehearse(6 * MB, targets.resolve_path(path)),
+                "rehearsal": lambda: writer.rehearse(6 * MB, targets.resolve_path(path)),
                 "run": lambda: torch.save(state, path),
             }[way]()
 

@@ -5,11 +5,11 @@ import torch
 
 import suresave
 from tests import rigs
+from tests.checkpointer import needs_checkpointer
 from tests.repair.samples import run_json
 from tests.states import assert_same
 from tests.stored.programs import LAST_STEP, Loop, resumed, single_state
 from tests.stored.releases import HOME, RELEASES, copy_of, held_by
-from tests.training import needs_checkpointer
 
 each_release = pytest.mark.parametrize("release", RELEASES)
 

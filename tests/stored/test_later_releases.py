@@ -6,12 +6,12 @@ import zipfile
 import pytest
 
 import suresave
-from suresave.formats import manifest, run_folder
+from suresave.formats import labels, manifest
+from tests.checkpointer import needs_checkpointer
 from tests.repair.samples import run, run_json
 from tests.states import assert_same
 from tests.stored.programs import LAST_STEP, Loop, single_state
 from tests.stored.releases import copy_of, held_by
-from tests.training import needs_checkpointer
 
 NEWEST = {"run": "run/step-00000004.pt", "sharded": "sharded/step-00000004"}
 each_kind = pytest.mark.parametrize("kind", NEWEST)
@@ -36,8 +36,8 @@ def amend(path, record, **fields):
 
 def amend_label(path, **fields):
     if path.is_file():
-        return amend(path, run_folder.LABEL_RECORD, **fields)
-    label = path / run_folder.LABEL_FILE
+        return amend(path, labels.LABEL_RECORD, **fields)
+    label = path / labels.LABEL_FILE
     return label.write_text(json.dumps({**json.loads(label.read_text()), **fields}))
 
 
@@ -77,7 +77,7 @@ def test_a_later_label_stops_a_resume_and_nothing_is_changed(stored, kind):
     def contents():
         return {path: path.read_bytes() for path in stored.rglob("[!.]*") if path.is_file()}
 
-    amend_label(stored / NEWEST[kind], version=run_folder.VERSION + 1, step="four")
+    amend_label(stored / NEWEST[kind], version=labels.VERSION + 1, step="four")
     before = contents()
     with (
         pytest.raises(suresave.CheckpointError, match=r"later release.*Upgrade suresave"),
@@ -89,7 +89,7 @@ def test_a_later_label_stops_a_resume_and_nothing_is_changed(stored, kind):
 
 @each_kind
 def test_export_does_not_fall_back_past_a_later_label(stored, kind):
-    amend_label(stored / NEWEST[kind], version=run_folder.VERSION + 1)
+    amend_label(stored / NEWEST[kind], version=labels.VERSION + 1)
     result = run("export", stored / kind, "-o", stored / "out.pt")
     assert (result.exit_code, "Upgrade suresave" in result.stderr) == (1, True)
     assert not (stored / "out.pt").exists()

@@ -8,9 +8,9 @@ import torch
 
 import suresave
 from suresave import saving
-from suresave.storage import delivery, targets
+from suresave.storage import targets, writer
 from suresave.storage.buffers import Buffer
-from suresave.tensors import devices, planning, staging
+from suresave.tensors import devices, payload, planning
 from tests.states import assert_same, value_in, weights
 
 
@@ -77,7 +77,7 @@ def compute(monkeypatch):
     monkeypatch.setattr(devices, "_transfer", transfer)
     monkeypatch.setattr(devices, "lane_for", devices.CudaLane)
     monkeypatch.setattr(devices, "pinned_buffer", FakePinned)
-    monkeypatch.setattr(staging, "_pinned_pools", {})
+    monkeypatch.setattr(payload, "_pinned_pools", {})
     monkeypatch.setattr(FakePinned, "made", 0)
     return main
 
@@ -120,7 +120,7 @@ def test_in_stream_order_the_host_does_not_wait_and_later_work_does(compute, tmp
     job = saving.write_in_background(
         planning.prepare(state, "raise", "a.pt"),
         target,
-        lambda snapshot: delivery.deliver(snapshot, target, delivery.Policy()),
+        lambda snapshot: writer.write_file(snapshot, target, writer.Policy()),
         in_stream_order=True,
     )
     waited = compute.done

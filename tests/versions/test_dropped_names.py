@@ -13,10 +13,10 @@ import torch
 import suresave
 from suresave.repair.shard_reports import verify_shards
 from tests import rigs
+from tests.checkpointer import needs_checkpointer
 from tests.distributed import jobs
 from tests.distributed.guard import jobs as guarded
 from tests.states import assert_same, data_offset, flip_bit, value_in, weights
-from tests.training import needs_checkpointer
 from tests.versions import later_torch
 
 pytestmark = [rigs.posix_only, needs_checkpointer, pytest.mark.slow]
@@ -28,7 +28,7 @@ FOR_PICKLING = {
 }  # fmt: skip
 FOR_RANKS = {
     "_get_backend", "_local_tensor", "_timeout", "pg_map",
-    *later_torch.private_names_in("src/suresave/distributed/private.py"),
+    *later_torch.private_names_in("src/suresave/distributed/internals.py"),
 }  # fmt: skip
 # Whatever is added to either file is tested too.
 FOR_ONE_PROCESS = {
@@ -67,7 +67,7 @@ def records_of(file):
 @pytest.fixture(scope="module")
 def undisturbed():
     """The end of a run under today's torch. It also imports all that the later one must rename."""
-    from tests.training.loops import Training
+    from tests.checkpointer.loops import Training
 
     torch.compile(torch.nn.Identity(), backend="eager")
     return Training().run_without_checkpoints(5)
@@ -75,7 +75,7 @@ def undisturbed():
 
 @pytest.mark.parametrize("name", sorted(FOR_ONE_PROCESS))
 def test_saving_loading_and_resuming_work_without(name, undisturbed, tmp_path):
-    from tests.training.loops import Training
+    from tests.checkpointer.loops import Training
 
     def use_everything():
         state, path = varied_state(), tmp_path / "a.pt"
@@ -185,7 +185,7 @@ class TestTheFallbackKeepsThePromises:
         assert value_in(tmp_path / "a.pt") == 1
 
     def test_a_checkpointer_still_passes_over_nan(self, tmp_path):
-        from tests.training.loops import Tiny, resume
+        from tests.checkpointer.loops import Tiny, resume
 
         def train():
             tiny = Tiny()
@@ -237,10 +237,11 @@ def test_load_survives_other_arguments_of_torchs_unpickling(tmp_path, monkeypatc
 
 
 def test_no_other_file_of_the_core_reaches_for_a_private_name():
-    source = rigs.ROOT / "src/suresave"
+    source, exempt = rigs.ROOT / "src/suresave", ("frameworks", "patches")
     found = []
     for path in source.rglob("*.py"):
-        if path.name != "private.py" and source / "integrations" not in path.parents:
+        is_exempt = path.name in ("private.py", "internals.py") or path.parent.name in exempt
+        if not is_exempt:
             for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
                 if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)):
                     words = ast.unparse(node).replace(".", " ").split()

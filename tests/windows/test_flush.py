@@ -5,13 +5,14 @@ import ctypes
 import pytest
 
 import suresave
-from suresave.storage import delivery, windows
+from suresave.storage import writer
+from suresave.storage.os import windows
 from tests.states import value_in, weights
 
 
 @pytest.fixture
 def failing_with(monkeypatch):
-    monkeypatch.setattr(delivery, "_RETRY_PAUSES_SECONDS", ())
+    monkeypatch.setattr(writer, "_RETRY_PAUSES_SECONDS", ())
 
     def fail(code):
         def flush(handle):

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 import suresave
-from suresave.storage import delivery, replacement, windows
-from suresave.storage.system import system
+from suresave.storage import atomic_file, writer
+from suresave.storage.os import system, windows
 from tests import rigs
+from tests.checkpointer.loops import Tiny, resume, steps_in
 from tests.states import value_in, weights
-from tests.training.loops import Tiny, resume, steps_in
 from tests.windows.rigs import SHARES_DELETE_TOO, SHARES_NOTHING, SHARES_READ_AND_WRITE, held
 
 EVERY_SHARING = pytest.mark.parametrize(
@@ -29,8 +29,8 @@ def saved(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(replacement, "_LOCKED_PAUSES_SECONDS", (0,))
-    monkeypatch.setattr(delivery, "_RETRY_PAUSES_SECONDS", (0.001,))
+    monkeypatch.setattr(atomic_file, "_LOCKED_PAUSES_SECONDS", (0,))
+    monkeypatch.setattr(writer, "_RETRY_PAUSES_SECONDS", (0.001,))
     monkeypatch.setattr(windows, "_HELD_SECONDS", 0)
 
 
@@ -43,7 +43,7 @@ def at_each_pause(monkeypatch):
         while waiting:
             waiting.pop()()
 
-    for module in (replacement, windows):
+    for module in (atomic_file, windows):
         monkeypatch.setattr(module, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
     yield waiting
     assert not waiting, "the hold was never in the way"
@@ -62,7 +62,7 @@ def test_a_save_outwaits_a_scanner_of_the_new_file(saved, at_each_pause, monkeyp
         monkeypatch.delattr(system, "replace")
         with held(source) as let_go:
             at_each_pause.append(let_go)
-            replacement.replace_patiently(source, target)
+            atomic_file.replace_patiently(source, target)
 
     monkeypatch.setitem(vars(system), "replace", scanned_first)
     suresave.save(weights(1, 2), saved)
@@ -120,8 +120,9 @@ def test_run_overwrites_a_viewed_file_as_a_stock_save_would_but_not_a_mapped_one
     suresave.save(weights(1, 1), mapped := tmp_path / "mapped.pt")
     source = """
         import torch
-        from suresave.storage import delivery, replacement
-        replacement._LOCKED_PAUSES_SECONDS, delivery._RETRY_PAUSES_SECONDS = (), ()
+        from suresave.storage import atomic_file
+        from suresave.storage import writer
+        atomic_file._LOCKED_PAUSES_SECONDS, writer._RETRY_PAUSES_SECONDS = (), ()
         for name in ("last.pt", "mapped.pt"):
             torch.save({"weight": torch.full((9,), 2)}, name)
         """

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 import suresave
 from suresave.cli import _program
 from tests import rigs
+from tests.checkpointer.loops import Tiny, resume, steps_in
 from tests.states import value_in, weights
-from tests.training.loops import Tiny, resume, steps_in
 from tests.windows.rigs import MAX_PATH, path_limit
 
 FOREIGN = "Пётр 模型 é🙂"

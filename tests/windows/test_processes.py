@@ -10,8 +10,8 @@ import torch
 
 import suresave
 from tests import rigs
+from tests.checkpointer.loops import Tiny, Training, resume, steps_in
 from tests.states import value_in, weights
-from tests.training.loops import Tiny, Training, resume, steps_in
 
 CONTROL_C_EXIT = 0xC000013A
 # A console of its own, so that a Ctrl+C there reaches no other test.
@@ -119,7 +119,7 @@ def test_a_run_that_is_terminated_in_mid_save_resumes_and_leaves_nothing(tmp_pat
         tmp_path,
         """
         import os, time, torch, suresave
-        from suresave.storage.file_sink import FileSink
+        from suresave.storage.pipeline import FileSink
 
         def stall(sink):
             print("written", os.getpid(), flush=True)

@@ -8,7 +8,7 @@ import click
 
 from suresave.diagnosis import reasoning, rendering
 from suresave.diagnosis.decoding import NotALogError
-from suresave.notices import encodable
+from suresave.events import encodable
 from suresave.phrasing import printable
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from suresave.storage.system import system
+from suresave.storage.os import system
 
 
 class _Path(click.Path):

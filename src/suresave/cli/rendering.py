@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
-from suresave import notices, phrasing
+from suresave import events, phrasing
 
 FAILED = 1
 PARTLY_RECOVERED = 3
@@ -22,7 +22,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 
 def say(text: str = "", *, colour: str | None = None, err: bool = False) -> None:
     """Print one line, with nothing in it that a terminal would obey or cannot encode."""
-    shown = notices.encodable(phrasing.printable(text), sys.stderr if err else sys.stdout)
+    shown = events.encodable(phrasing.printable(text), sys.stderr if err else sys.stdout)
     click.secho(shown, fg=colour, err=err)
 
 

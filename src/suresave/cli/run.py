@@ -9,7 +9,8 @@ import click
 
 from suresave.cli.paths import PATH
 from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
-from suresave.integrations import launcher, settings
+from suresave.launcher import launch
+from suresave.protection import settings
 
 
 class _RunCommand(click.Command):
@@ -86,7 +87,7 @@ def command(
         chosen = settings.Settings(rules, wait_for_space, rescue_dir, unpicklable, grace=grace)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    launcher.launch(_command_line(ctx.meta["trainer"]), chosen)
+    launch.launch(_command_line(ctx.meta["trainer"]), chosen)
 
 
 def _command_line(words: list[str]) -> list[str]:

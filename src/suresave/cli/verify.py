@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import click
 
-from suresave.causes import SUMMARIES
 from suresave.cli import rendering
 from suresave.cli.paths import PATH
 from suresave.cli.rendering import say
+from suresave.errors import SUMMARIES
 from suresave.repair.folders import verify_path
 from suresave.repair.verdicts import Verdict
 

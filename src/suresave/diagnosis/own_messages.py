@@ -1,8 +1,8 @@
 """Reads what suresave itself printed. Its words name their cause, so no rule has to guess."""
 
-from suresave.causes import SUMMARIES, Cause
 from suresave.diagnosis.events import Event, Log, search
 from suresave.diagnosis.rules import Clue, Confidence
+from suresave.errors import SUMMARIES, Cause
 
 Meaning = tuple[Cause, Clue]
 

@@ -4,11 +4,11 @@ import io
 from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple
 
-from suresave.causes import Cause
 from suresave.diagnosis import decoding, own_messages, parsing, skimming
 from suresave.diagnosis.activity import telling_frame
 from suresave.diagnosis.events import Event, Line, Log, search
 from suresave.diagnosis.rules import Clue, Confidence, all_rules
+from suresave.errors import Cause
 
 _DOUBT: dict[Confidence, int] = {"certain": 0, "likely": 1, "possible": 2}
 _MOST_QUOTED = 4

@@ -3,9 +3,9 @@
 import textwrap
 from typing import Any
 
-from suresave.causes import SUMMARIES
 from suresave.diagnosis.events import Line
 from suresave.diagnosis.reasoning import Diagnosis, Finding
+from suresave.errors import SUMMARIES
 from suresave.phrasing import printable
 
 _WIDTH = 100

@@ -1,8 +1,8 @@
 """torch's "File ... cannot be opened" drops the errno, so only the circumstances hint at why."""
 
-from suresave.causes import Cause
 from suresave.diagnosis.events import Event, Log, search
 from suresave.diagnosis.rules import Role
+from suresave.errors import Cause
 
 SAVED_AGAIN_AND_AGAIN = r"(?:last|best|latest|checkpoint(?=\.))[\w.-]{0,40}\s*$"
 

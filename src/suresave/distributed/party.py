@@ -17,12 +17,11 @@ from typing import Any
 
 import torch
 
-from suresave import notices, phrasing
-from suresave.causes import Cause
-from suresave.distributed import private
+from suresave import events, phrasing
+from suresave.distributed import internals
 from suresave.distributed.guard import exits
 from suresave.distributed.team import ranks_named
-from suresave.errors import CheckpointError
+from suresave.errors import Cause, CheckpointError
 from suresave.storage import faults
 from suresave.tensors.private import SHARE_OF_GROUP_TIMEOUT, process_group_timeout_seconds
 
@@ -79,7 +78,7 @@ class _StoreParty(Party):
         self._pid = os.getpid()
         self._left = threading.Event()
         self._has_store = True
-        self._hosts_the_store = private.hosts_the_store()
+        self._hosts_the_store = internals.hosts_the_store()
         self._answering = threading.Thread(target=self._answer, name="suresave-party", daemon=True)
         if not self.is_leader:
             store.set(f"enrolled/{rank}", "")
@@ -95,7 +94,7 @@ class _StoreParty(Party):
             self._save += 1
             self._count("joined", 1)
             self._store.set(self._key("path"), json.dumps(path))
-            self._store.set(self._key("collectives"), json.dumps(private.collectives_begun()))
+            self._store.set(self._key("collectives"), json.dumps(internals.collectives_begun()))
             self._store.add("saves", 1)
         try:
             staging = create_staging()
@@ -220,7 +219,7 @@ class _StoreParty(Party):
                     break
                 if latest > max(answered, self._seen):
                     theirs = json.loads(self._store.get(f"{latest}/collectives"))
-                    own = private.collectives_begun()
+                    own = internals.collectives_begun()
                     if any(own[group] > theirs[group] for group in own.keys() & theirs.keys()):
                         self._store.set(f"{latest}/passed/{self._rank}", "")
                         answered = latest
@@ -240,7 +239,9 @@ class _StoreParty(Party):
             late.difference_update([r for r in late if not self._may_come(r, waited, all_write)])
             if late and reminders and waited > reminders[0]:
                 reminders.clear()
-                notices.warning(f"Still waiting for {ranks_named(sorted(late))} to save.")
+                events.warning(
+                    "waiting-for-ranks", f"Still waiting for {ranks_named(sorted(late))} to save."
+                )
             return not late
 
         self._await(none_is_late)
@@ -293,15 +294,17 @@ def current_party() -> Party:
     distributed: Any = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized()):
         return Party()
-    if distributed.get_world_size() == 1 or not private.has_real_store():
+    if distributed.get_world_size() == 1 or not internals.has_real_store():
         return Party()
     if not _is_listening:
         _is_listening = True
         exits.listen(lambda failure: _leave(failure is not None))
-        private.on_default_group_change(lambda _: _leave(isinstance(sys.exc_info()[1], Exception)))
+        internals.on_default_group_change(
+            lambda _: _leave(isinstance(sys.exc_info()[1], Exception))
+        )
     if _party is None:
         store = distributed.PrefixStore(
-            f"{private.attempt_prefix()}folders", private.own_connection()
+            f"{internals.attempt_prefix()}folders", internals.own_connection()
         )
         _party = _StoreParty(store, distributed.get_rank(), distributed.get_world_size())
     return _party

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from suresave import notices, phrasing
-from suresave.distributed import private
+from suresave import events, phrasing
+from suresave.distributed import internals
 from suresave.distributed.team import Meeting, Team, Value, outcome_of, ranks_named
 from suresave.errors import CheckpointError
 from suresave.tensors import private as torch_private
@@ -37,9 +37,9 @@ def current_team() -> Team:
         return Team()
     if distributed.get_world_size() == 1:
         return Team()
-    prefix = f"{private.attempt_prefix()}checkpointer-{next(_team_numbers)}"
+    prefix = f"{internals.attempt_prefix()}checkpointer-{next(_team_numbers)}"
     return StoreTeam(
-        distributed.PrefixStore(prefix, private.default_store()),
+        distributed.PrefixStore(prefix, internals.default_store()),
         distributed.get_rank(),
         distributed.get_world_size(),
         torch_private.process_group_timeout_seconds() or 600,
@@ -255,8 +255,9 @@ class _StoreMeeting(Meeting):
                 self._has_reminded = True
                 present = self._brought_by_rank("arrival")
                 if team.rank == min(present):
-                    notices.warning(
-                        f"Still waiting for {self._absentees(present)} to {self._topic}."
+                    events.warning(
+                        "waiting-for-ranks",
+                        f"Still waiting for {self._absentees(present)} to {self._topic}.",
                     )
 
     def _absentees(self, present: dict[int, Any]) -> str:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from suresave import phrasing
 from suresave.errors import BadFileError
 from suresave.formats import containers, dtypes, limits
-from suresave.formats.extents import Extent
 from suresave.formats.pickle_nodes import Instance, Node, is_count
 from suresave.formats.pickle_reader import read_pickle
 from suresave.formats.pickled_tensors import dtype_of, shape_of
+from suresave.storage.reading import Extent
 
 FILE_NAME = ".metadata"
 SHARD_SUFFIX = ".distcp"

@@ -9,8 +9,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from suresave.formats.extents import Extent
-from suresave.storage.reading import Reader
+from suresave.storage.reading import Extent, Reader
 
 Shape = tuple[int, ...]
 

@@ -5,7 +5,7 @@ from typing import Literal
 from suresave import phrasing
 from suresave.errors import BadFileError, TruncatedFileError
 from suresave.formats import zipspec
-from suresave.formats.safetensors import HEADER_SIZE
+from suresave.formats.safetensors_header import HEADER_SIZE
 
 Format = Literal["zip", "legacy", "tar", "safetensors"]
 

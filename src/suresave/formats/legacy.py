@@ -4,9 +4,8 @@ import struct
 from dataclasses import dataclass
 
 from suresave.errors import BadFileError
-from suresave.formats.extents import Extent
 from suresave.formats.pickle_reader import Pickle, read_pickle
-from suresave.storage.reading import Reader
+from suresave.storage.reading import Extent, Reader
 
 _PROTOCOL_VERSION = 1001
 _ELEMENT_COUNT = struct.Struct("<q")

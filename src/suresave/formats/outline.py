@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from suresave.errors import BadFileError
 from suresave.formats import keypaths, limits
-from suresave.formats.extents import Extent
 from suresave.formats.pickle_nodes import HOLDERS, Dict, Instance, Node, Set, parts
 from suresave.formats.pickle_reader import read_pickle
 from suresave.formats.pickled_tensors import Tensor, describe
+from suresave.storage.reading import Extent
 
 # The dicts in which an nn.Module keeps its parts. Without them, a path reads as in its state dict.
 _MODULE_DICTS = ("_modules", "_parameters", "_buffers")

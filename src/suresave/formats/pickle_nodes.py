@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from suresave.formats import dtypes
-from suresave.formats.extents import Extent
+from suresave.storage.reading import Extent
 
 Node = Any
 

@@ -14,7 +14,6 @@ from functools import partial
 
 from suresave.errors import BadFileError, CheckpointError, TruncatedFileError
 from suresave.formats import dtypes, limits
-from suresave.formats.extents import Extent
 from suresave.formats.pickle_nodes import (
     Dict,
     Global,
@@ -26,6 +25,7 @@ from suresave.formats.pickle_nodes import (
     Storage,
     is_count,
 )
+from suresave.storage.reading import Extent
 
 _LONG_FROM_BYTES = 1 << 16
 _LONGEST_NUMBER_CHARS = 4300  # parsing a decimal number takes quadratic time

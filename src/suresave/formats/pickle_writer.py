@@ -8,7 +8,6 @@ import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from suresave.formats import limits
-from suresave.formats.extents import Extent
 from suresave.formats.pickle_nodes import (
     Dict,
     Global,
@@ -19,6 +18,7 @@ from suresave.formats.pickle_nodes import (
     Set,
     Storage,
 )
+from suresave.storage.reading import Extent
 
 _BATCH = 1000  # an even number, so that no key is parted from its value
 _EIGHT_BYTE_LENGTH = (pickle.BINUNICODE8, pickle.BINBYTES8, pickle.BYTEARRAY8)

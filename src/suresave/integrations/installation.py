@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
-from suresave import notices
 from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
-from suresave.integrations import announcing, patches, settings
-from suresave.integrations.patches import renames
-from suresave.integrations.run import Run, closing_words
-from suresave.integrations.runs import ledger
-from suresave.integrations.settings import DEFAULT_WAIT_SECONDS, Settings
+from suresave.integrations import patches
+from suresave.protection import announcing, run_log, settings
+from suresave.protection.keep import renames
+from suresave.protection.protected_run import Run, closing_words
+from suresave.protection.settings import DEFAULT_WAIT_SECONDS, Settings
 
 _run: Run | None = None
 
@@ -41,9 +40,11 @@ def install(
     rescue = None if rescue_dir is None else os.fspath(rescue_dir)
     chosen = Settings(dict(keep), wait_for_space, rescue, unpicklable, os.getcwd(), grace=grace)
     if (outer := settings.from_environment()) is not None:
-        chosen = replace(chosen, ledger=outer.ledger, launched=outer.launched)
+        chosen = replace(
+            chosen, ledger=outer.ledger, journal=outer.journal, launched=outer.launched
+        )
     else:
-        chosen = replace(chosen, ledger=ledger.create_folder())
+        chosen = replace(chosen, ledger=run_log.create_folder())
         atexit.register(_finish, os.getpid())
     os.environ.update(chosen.environment(os.environ))
     activate(chosen)
@@ -54,8 +55,8 @@ def activate(chosen: Settings | None = None) -> None:
     global _run
     chosen = chosen or settings.from_environment() or Settings(folder=os.getcwd())
     if _run is None:
-        notices.tally = _run = Run(chosen)
-        notices.deliver_through(_run.announcer.announce)
+        _run = Run(chosen)
+        _run.listen()
         patches.install_all(_run)
     else:
         _run.configure(chosen)
@@ -66,5 +67,5 @@ def activate(chosen: Settings | None = None) -> None:
 def _finish(owner_pid: int) -> None:
     if _run is not None and os.getpid() == owner_pid:
         _run.announcer.note_log_files()
-        announcing.announce_after_the_end(closing_words(_run.ledger, _run.housekeeper), _run.ledger)
-        _run.ledger.remove()
+        announcing.announce_after_the_end(closing_words(_run.log, _run.housekeeper), _run.log)
+        _run.log.remove()

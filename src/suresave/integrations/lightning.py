@@ -12,7 +12,7 @@ import wrapt
 
 from suresave import saving, signals
 from suresave.integrations import lightning_paths
-from suresave.integrations.settings import DEFAULT_WAIT_SECONDS
+from suresave.protection.settings import DEFAULT_WAIT_SECONDS
 from suresave.storage import targets
 from suresave.tensors import planning
 

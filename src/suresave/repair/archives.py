@@ -18,9 +18,8 @@ from suresave.formats.archive_reader import (
     blocks_at,
 )
 from suresave.formats.archive_walk import Walk
-from suresave.formats.extents import Extent
+from suresave.formats.labels import LABEL_RECORD
 from suresave.formats.pickle_reader import Pickle, read_pickle
-from suresave.formats.run_folder import LABEL_RECORD
 from suresave.repair.checksums import check_spans, damage_of_span
 from suresave.repair.survey import (
     BAD_FRAME,
@@ -33,6 +32,7 @@ from suresave.repair.survey import (
     Span,
     Survey,
 )
+from suresave.storage.reading import Extent
 
 _CONSTANTS_NAME = "constants.pkl"
 _TORCHSCRIPT_NAME = re.compile(r"code/|constants|model\.json|extra/|tensors/")

@@ -10,7 +10,6 @@ from suresave.errors import BadFileError
 from suresave.formats import containers, dtypes, gathering
 from suresave.formats.archive_reader import STORAGE_PREFIX
 from suresave.formats.dcp_metadata import Item, Shard
-from suresave.formats.extents import Extent
 from suresave.formats.gathering import Block
 from suresave.formats.manifest import Dropped
 from suresave.formats.outline import Entry, outline
@@ -25,6 +24,7 @@ from suresave.repair.shard_folders import ShardedFolder, examine, open_folder
 from suresave.repair.shard_reports import tree_of
 from suresave.repair.survey import Damage, Problem, Survey
 from suresave.repair.surveying import open_survey
+from suresave.storage.reading import Extent
 
 _MOST_OPEN_FILES = 128  # macOS allows a process 256
 _PLAIN_TENSOR = "torch._utils._rebuild_tensor"

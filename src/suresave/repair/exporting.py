@@ -6,21 +6,22 @@ from dataclasses import dataclass, replace
 
 from suresave import phrasing
 from suresave.errors import BadFileError, CheckpointError
-from suresave.formats import dcp_metadata, dtypes, manifest, run_folder
+from suresave.formats import dcp_metadata, dtypes, labels, manifest
 from suresave.formats.archive_reader import PICKLE_NAME, STORAGE_PREFIX
 from suresave.formats.outline import Entry, outline
 from suresave.formats.pickle_nodes import Node, Storage
 from suresave.formats.pickle_writer import PickleWriter
 from suresave.repair import copying, flattening, shard_folders
 from suresave.repair.checksums import Stages, no_progress
-from suresave.repair.copying import CopiedPayload, Inflater, Piece, WrongRequest
+from suresave.repair.copying import Inflater, WrongRequest
 from suresave.repair.export_sources import FileSource, ShardedSource, Source, Unusable
 from suresave.repair.inspection import refusal
 from suresave.repair.runs import inspect_run
 from suresave.repair.selecting import select
 from suresave.repair.survey import Problem
 from suresave.repair.surveying import problem_of
-from suresave.storage import delivery, targets
+from suresave.storage import targets, writer
+from suresave.storage.pipeline import CopiedPayload, Piece
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def export(path: str, output: str, key: str | None = None, stages: Stages = no_p
             progress(nbytes)
 
         payload.after_chunk = after_chunk
-        warnings += delivery.deliver(payload, target, delivery.Policy()).warnings
+        warnings += writer.write_file(payload, target, writer.Policy()).warnings
     if source.problems:
         shown = phrasing.printable(path)
         warnings.append(
@@ -93,7 +94,7 @@ def export(path: str, output: str, key: str | None = None, stages: Stages = no_p
 def _require_other_file(path: str, output: str) -> None:
     inputs = [path]
     with suppress(OSError):  # a file, or a folder whose refusal is yet to come
-        inputs += [checkpoint.path for checkpoint in run_folder.list_checkpoints(path)]
+        inputs += [checkpoint.path for checkpoint in labels.list_checkpoints(path)]
     folder, name = os.path.split(targets.real_path(output))
     is_part = shard_folders.is_part(name) or name.endswith(dcp_metadata.FILE_NAME)
     if any(
@@ -159,7 +160,7 @@ def _as_archive(source: Source, part: Node, key: str | None) -> _Layout:
         manifest.RECORD_NAME: [manifest.encode(_dropped_under(source.dropped, key))],
     }
     if source.label and key is None:
-        records[run_folder.LABEL_RECORD] = [source.label]
+        records[labels.LABEL_RECORD] = [source.label]
     return copying.archive_of(records | data), [(entry.key, entry) for entry in entries], []
 
 

@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Iterator
 
 from suresave import phrasing
-from suresave.formats import containers, dtypes, gathering, keypaths, limits, safetensors
-from suresave.formats.extents import Extent
+from suresave.formats import containers, dtypes, gathering, keypaths, limits, safetensors_header
 from suresave.formats.gathering import Block
 from suresave.formats.outline import Entry, outline
 from suresave.formats.pickle_nodes import HOLDERS, Node, Storage, is_count
-from suresave.repair import copying
-from suresave.repair.copying import CopiedPayload, WrongRequest
+from suresave.repair.copying import WrongRequest
+from suresave.storage import pipeline
+from suresave.storage.pipeline import CopiedPayload
+from suresave.storage.reading import Extent
 
 _INDEX = re.compile(r"\[(\d+)\]$")
 _RESERVED_NAME = "__metadata__"
@@ -79,13 +80,13 @@ def as_safetensors(
         raise WrongRequest("There is no tensor in it, and safetensors holds nothing else.")
     extents = {name: _values(name, entry, extent_of) for name, entry in tensors.items()}
     entries = [
-        safetensors.Entry(name, entry.tensor.dtype, entry.tensor.shape, extents[name].nbytes)
+        safetensors_header.Entry(name, entry.tensor.dtype, entry.tensor.shape, extents[name].nbytes)
         for name, entry in tensors.items()
     ]
-    header, ordered = safetensors.lay_out(entries, metadata)
+    header, ordered = safetensors_header.lay_out(entries, metadata)
     if len(header) > limits.JSON_BYTES:
         raise WrongRequest(f"It has more tensors than safetensors can list. {_ADVICE}")
-    return copying.plain_file_of([header, *(extents[entry.name] for entry in ordered)])
+    return pipeline.plain_file_of([header, *(extents[entry.name] for entry in ordered)])
 
 
 def _values(name: str, entry: Entry, extent_of: Callable[[Storage], Extent]) -> Extent:
@@ -95,7 +96,7 @@ def _values(name: str, entry: Entry, extent_of: Callable[[Storage], Extent]) -> 
             f"safetensors cannot hold {shown}, which is no plain dense tensor: it may be sparse, "
             f"quantized, conjugated, a meta tensor or one rank's DTensor. {_ADVICE}"
         )
-    if not (safetensors.is_torch_dtype(tensor.dtype) or tensor.dtype in dtypes.PACKED_BITS):
+    if not (safetensors_header.is_torch_dtype(tensor.dtype) or tensor.dtype in dtypes.PACKED_BITS):
         raise WrongRequest(f"safetensors cannot hold {shown}, which is {tensor.dtype}. {_ADVICE}")
     view = tensor.views[0]
     extent = extent_of(view.storage).part(view.start_byte, view.stop_byte - view.start_byte)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from suresave.errors import BadFileError, TruncatedFileError
 from suresave.formats import tar
 from suresave.formats.identify import HEAD_BYTES, identify, is_torch_archive
+from suresave.formats.layouts import RULES, Folder
 from suresave.repair import shard_folders
 from suresave.repair.checksums import Stages, no_progress
-from suresave.repair.folder_rules import RULES, Folder
 from suresave.repair.shard_reports import verify_shards
 from suresave.repair.survey import Problem
 from suresave.repair.surveying import problem_of

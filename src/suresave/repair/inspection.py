@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from suresave import phrasing
-from suresave.causes import SUMMARIES
-from suresave.errors import BadFileError, CheckpointError
+from suresave.errors import SUMMARIES, BadFileError, CheckpointError
 from suresave.formats.manifest import Dropped
 from suresave.formats.outline import Entry, children
 from suresave.formats.pickle_nodes import Node

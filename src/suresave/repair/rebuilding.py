@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 
-from suresave.formats import manifest, safetensors
+from suresave.formats import manifest, safetensors_header
 from suresave.formats.archive_reader import PICKLE_NAME, STORAGE_PREFIX
-from suresave.formats.extents import Extent
+from suresave.formats.labels import LABEL_RECORD
 from suresave.formats.outline import Entry
 from suresave.formats.pickle_nodes import Node, Storage
 from suresave.formats.pickle_writer import PickleWriter
-from suresave.formats.run_folder import LABEL_RECORD
 from suresave.repair import copying
-from suresave.repair.copying import CopiedPayload, Inflater, Piece
+from suresave.repair.copying import Inflater
 from suresave.repair.inspection import dropped_from
 from suresave.repair.survey import Survey
+from suresave.storage import pipeline
+from suresave.storage.pipeline import CopiedPayload, Piece
+from suresave.storage.reading import Extent
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,6 @@ def as_safetensors(choices: Choices, inflater: Inflater) -> tuple[CopiedPayload,
         extent = data.of(view.storage)
         assert extent is not None
         extents[name] = extent.part(view.start_byte, view.stop_byte - view.start_byte)
-        entries.append(safetensors.Entry(name, view.dtype, view.shape, extents[name].nbytes))
-    header, ordered = safetensors.lay_out(entries, survey.metadata)
-    return copying.plain_file_of([header, *(extents[entry.name] for entry in ordered)]), kept
+        entries.append(safetensors_header.Entry(name, view.dtype, view.shape, extents[name].nbytes))
+    header, ordered = safetensors_header.lay_out(entries, survey.metadata)
+    return pipeline.plain_file_of([header, *(extents[entry.name] for entry in ordered)]), kept

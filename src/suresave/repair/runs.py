@@ -6,8 +6,9 @@ from typing import Literal
 
 from suresave import phrasing
 from suresave.errors import BadFileError
-from suresave.formats import run_folder
-from suresave.formats.run_folder import Checkpoint, NewerRelease
+from suresave.formats import labels
+from suresave.formats.checkpoint import Checkpoint
+from suresave.formats.labels import NewerRelease
 from suresave.repair.checksums import Stages, no_progress
 from suresave.repair.folders import find_checkpoints
 from suresave.repair.inspection import refusal
@@ -43,14 +44,14 @@ class Run:
 def inspect_run(folder: str, stages: Stages = no_progress, *, verb: str = "inspect") -> Run:
     """Reads the labels, and verifies only what a resume would: up to the first that is usable."""
     try:
-        checkpoints = run_folder.list_checkpoints(folder)
+        checkpoints = labels.list_checkpoints(folder)
     except OSError as error:
         raise refusal(verb, folder, [problem_of(error)]) from error
     if not checkpoints:
         raise _not_a_run(folder, verb)
     failures = {found.path: _failure(found) for found in checkpoints}
     chosen = None
-    for checkpoint in run_folder.resume_order(checkpoints):
+    for checkpoint in labels.resume_order(checkpoints):
         path = checkpoint.path
         if checkpoint.is_finite:
             verdict = (verify_shards if checkpoint.is_sharded else verify_file)(path, stages)

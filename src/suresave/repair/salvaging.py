@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from suresave import phrasing
 from suresave.errors import BadFileError, CheckpointError
-from suresave.formats import safetensors
+from suresave.formats import safetensors_header
 from suresave.formats.outline import Entry
 from suresave.repair import rebuilding
 from suresave.repair.archives import look_again
@@ -17,7 +17,7 @@ from suresave.repair.inspection import refusal
 from suresave.repair.rebuilding import Choices
 from suresave.repair.survey import Problem, Survey
 from suresave.repair.surveying import open_survey, problem_of
-from suresave.storage import delivery, targets
+from suresave.storage import targets, writer
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def salvage(
             progress(nbytes)
 
         payload.after_chunk = after_chunk
-        warnings += delivery.deliver(payload, target, delivery.Policy()).warnings
+        warnings += writer.write_file(payload, target, writer.Policy()).warnings
     recovered = [entry for entry in survey.entries if id(entry.node) in kept]
     others = [entry for entry in survey.entries if id(entry.node) not in kept]
     return Salvage(
@@ -122,7 +122,7 @@ def _check_formats(survey: Survey, to_safetensors: bool) -> None:
         raise WrongRequest("The result is a torch file, so its name cannot end in .safetensors.")
     if survey.format == "safetensors" and not to_safetensors:
         for entry in survey.entries:
-            if not safetensors.is_torch_dtype(entry.tensor.dtype):
+            if not safetensors_header.is_torch_dtype(entry.tensor.dtype):
                 raise WrongRequest(
                     f"torch has no dtype {entry.tensor.dtype}. Give the output a name that ends in "
                     ".safetensors."

@@ -6,9 +6,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from suresave.formats.extents import Extent
 from suresave.repair.copying import require_unchanged
-from suresave.storage.reading import Reader, open_reader
+from suresave.storage.reading import Extent, Reader, open_reader
 
 
 class ShardFile(Reader):

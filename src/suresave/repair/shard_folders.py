@@ -11,17 +11,17 @@ from zlib_ng.zlib_ng import crc32
 
 from suresave import phrasing
 from suresave.errors import BadFileError
-from suresave.formats import containers, dcp_metadata, limits, run_folder, zipspec
+from suresave.formats import containers, dcp_metadata, labels, limits, zipspec
 from suresave.formats.dcp_metadata import Item, Shard
-from suresave.formats.extents import Extent
+from suresave.formats.labels import FRAME_FILE, LABEL_FILE, OWN_KEY
 from suresave.formats.pickle_nodes import Node
-from suresave.formats.run_folder import FRAME_FILE, LABEL_FILE, OWN_KEY
 from suresave.repair.checksums import Progress, check_spans, check_survey
 from suresave.repair.shard_files import ShardFile, Window
 from suresave.repair.survey import BAD_FRAME, CUT_SHORT, MISSING, Damage, Problem, Span, Survey
 from suresave.repair.surveying import open_survey, problem_of, take_survey, without_cycle_collection
 from suresave.repair.verdicts import problems_of
-from suresave.storage import temporaries
+from suresave.storage import temporary_files
+from suresave.storage.reading import Extent
 
 SHARDED_FORMAT = "sharded"
 NO_FILE = Damage("incomplete-directory", "is missing")
@@ -77,7 +77,7 @@ def is_sharded(path: str) -> bool:
 
 
 def unfinished(path: str) -> Problem | None:
-    if not os.path.basename(os.path.abspath(path)).startswith(temporaries.PREFIX):
+    if not os.path.basename(os.path.abspath(path)).startswith(temporary_files.PREFIX):
         return None
     return Problem("not-a-checkpoint", "It is what a save or a deletion has not finished.")
 
@@ -143,8 +143,8 @@ def _read_label(folder: ShardedFolder) -> None:
     try:
         if not os.path.isfile(os.path.join(folder.path, LABEL_FILE)):
             raise BadFileError("incomplete-directory", f"It lacks {LABEL_FILE}.")
-        folder.label = run_folder.read_label(folder.path).encode()
-    except run_folder.NewerRelease:
+        folder.label = labels.read_label(folder.path).encode()
+    except labels.NewerRelease:
         raise
     except BadFileError as error:  # no resume takes it, but its contents are known all the same
         folder.problems.append(Problem(error.cause, str(error)))

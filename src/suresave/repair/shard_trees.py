@@ -9,9 +9,9 @@ from suresave.errors import BadFileError
 from suresave.formats import containers, dtypes, keypaths, limits
 from suresave.formats.containers import Slot
 from suresave.formats.dcp_metadata import Item, Shard
+from suresave.formats.labels import FRAME_FILE, OWN_KEY
 from suresave.formats.pickle_nodes import Dict, Global, Instance, Node, Storage, is_count
 from suresave.formats.pickled_tensors import dense_tensor, new_storage
-from suresave.formats.run_folder import FRAME_FILE, OWN_KEY
 from suresave.repair.shard_folders import ShardedFolder, examine, own_part
 from suresave.repair.survey import Damage, Problem, Survey
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from suresave.causes import Cause
-from suresave.errors import BadFileError
+from suresave.errors import BadFileError, Cause
 from suresave.formats import zipspec
 from suresave.formats.archive_reader import STORAGE_PREFIX, Record
 from suresave.formats.outline import Entry, outline

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from suresave import phrasing
 from suresave.errors import BadFileError
-from suresave.formats import dcp_metadata, legacy, safetensors, tar
+from suresave.formats import dcp_metadata, legacy, safetensors_header, tar
 from suresave.formats.archive_reader import PICKLE_NAME, STORAGE_PREFIX, Archive
 from suresave.formats.identify import HEAD_BYTES, identify
 from suresave.formats.pickle_nodes import Dict
@@ -105,7 +105,7 @@ def _survey_legacy(survey: Survey) -> None:
 
 
 def _survey_safetensors(survey: Survey) -> None:
-    header = safetensors.read_header(survey.reader)
+    header = safetensors_header.read_header(survey.reader)
     survey.metadata = header.metadata
     root = Dict([])
     storages = {}

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from suresave import phrasing
-from suresave.causes import Cause
-from suresave.errors import BadFileError
+from suresave.errors import BadFileError, Cause
 from suresave.formats.archive_reader import STORAGE_PREFIX
 from suresave.repair.checksums import Stages, check_survey, no_progress
 from suresave.repair.survey import Problem, Survey

@@ -3,15 +3,21 @@
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import Any, Generic, TypeVar
 
-from suresave import notices
+from suresave import events
+from suresave.storage import memory
+from suresave.storage.buffers import CHUNK_BYTES, Buffer, BufferPool
+from suresave.storage.pipeline import Contents, Framer
+from suresave.storage.workers import for_each_index
 
 Result = TypeVar("Result")
 
 _latest: dict[str, "Job[Any]"] = {}
 if hasattr(os, "register_at_fork"):  # a child has none of the threads
     os.register_at_fork(after_in_child=_latest.clear)
+_MOST_COPY_THREADS = 16  # memory bandwidth is used up well before
 
 
 class Job(Generic[Result]):
@@ -71,7 +77,7 @@ class Job(Generic[Result]):
             self._error = error
             # Said now, as nobody may ever ask for the result.
             if self._log_failure and not isinstance(error, KeyboardInterrupt):
-                notices.error(f"The background save of {self._path} failed.\n{error}")
+                events.error("not-saved", f"The background save of {self._path} failed.\n{error}")
         finally:
             self._work = self._earlier = None
             self._finished.set()
@@ -89,3 +95,71 @@ def wait_for(event: threading.Event, timeout: float | None = None) -> bool:
     while not event.wait(0.2):  # on Windows, Ctrl+C cannot break into a wait
         pass
     return True
+
+
+class Snapshot:
+    """Holds as much of the file's end as the pool has room for (a `stream.Contents`).
+
+    What does not fit, the file's start, is read from the live data while the caller waits.
+    """
+
+    def __init__(self, live: Contents, pool: BufferPool) -> None:
+        self.nbytes = live.nbytes
+        self.new_buffer = live.new_buffer
+        self._live = live
+        self._pool = pool
+        chunk_count = -(-live.nbytes // CHUNK_BYTES)
+        self._buffers = pool.take(chunk_count)
+        self._live_count = self._unread_count = chunk_count - len(self._buffers)
+        self._lock = threading.Lock()
+        self._held = False
+        self._cancelled = False
+        self.detached = threading.Event()  # set once the live data may change
+        if not self._live_count:
+            self.detached.set()
+
+    @property
+    def is_partial(self) -> bool:
+        return self._live_count > 0
+
+    def cancel(self) -> None:
+        """The caller cannot wait, so what is not yet read of the live data is no longer good."""
+        with self._lock:
+            self._cancelled = not self.detached.is_set()
+
+    def take(self) -> None:
+        """Copy the live data into the pool's buffers."""
+        threads = min(memory.usable_cpu_count(), _MOST_COPY_THREADS)
+        if len(self._buffers) > 1 and memory.is_starved():
+            threads = 1
+        for_each_index(len(self._buffers), self._copy, threads)
+
+    def release(self) -> None:
+        buffers, self._buffers = self._buffers, []
+        self._pool.give_back(buffers)
+        self.detached.set()
+
+    def new_framer(self) -> Framer | None:
+        return self._live.new_framer()
+
+    def chunk(self, start: int, stop: int, scratch: Callable[[], Buffer]) -> memoryview:
+        index = start // CHUNK_BYTES - self._live_count
+        if index >= 0:
+            return self._buffers[index].view[: stop - start]
+        chunk = self._live.chunk(start, stop, scratch)
+        with self._lock:
+            if self._cancelled:
+                raise CancelledError("the call that began it was interrupted")
+            self._unread_count -= 1
+            if not self._unread_count and not self._held:
+                self.detached.set()
+        return chunk
+
+    def hold(self) -> bool:
+        with self._lock:
+            self._held = True
+            return not (self._cancelled or (self.is_partial and self.detached.is_set()))
+
+    def _copy(self, index: int) -> None:
+        start = (self._live_count + index) * CHUNK_BYTES
+        self._live.chunk(start, min(start + CHUNK_BYTES, self.nbytes), lambda: self._buffers[index])

@@ -8,14 +8,14 @@ import re
 import time
 from contextlib import suppress
 
-from suresave import notices, phrasing
-from suresave.storage import folders, space, temporaries
-from suresave.storage.system import system
+from suresave import events, phrasing
+from suresave.storage import folders, temporary_files, volumes
+from suresave.storage.os import system
 
 # Without the checkpoint's own name or number, for which a script's resume may search.
 NAME = "failed-save"
 # An empty file in it, which shows that we made the folder, and when.
-_FAILED, _KILLED = f"{temporaries.PREFIX}failed", f"{temporaries.PREFIX}killed"
+_FAILED, _KILLED = f"{temporary_files.PREFIX}failed", f"{temporary_files.PREFIX}killed"
 _NOTES = re.compile(r".*\.(json|txt|md|jinja)")
 _CLOCK_TICK_SECONDS, _MOST_TICKS = 0.005, 10
 
@@ -63,13 +63,14 @@ def recover(home: str) -> None:
     """Deal with what dead writers left: finish their commits, and keep what they had staged."""
     with suppress(OSError):
         folders.finish_commits(home)
-    for staging in temporaries.abandoned_stagings(home):
+    for staging in temporary_files.abandoned_stagings(home):
         if (claimed := folders.claim(staging)) and (kept := keep_staged(claimed)):
-            notices.warning(
+            events.warning(
+                "left-over",
                 f"An earlier save did not finish. What it had written is in {kept} until the next "
-                "checkpoint is whole."
+                "checkpoint is whole.",
             )
-    temporaries.sweep(home)
+    temporary_files.sweep(home)
 
 
 def note_commit(home: str) -> None:
@@ -86,7 +87,7 @@ def found_in(home: str) -> list[str]:
 
 def give_way(folder: str, nbytes: int) -> bool:
     """Delete those near `folder` if that makes room for `nbytes` there. True if any went."""
-    outside, is_hidden, _ = folder.partition(os.sep + temporaries.PREFIX)
+    outside, is_hidden, _ = folder.partition(os.sep + temporary_files.PREFIX)
     homes = [outside] if is_hidden else {folder, os.path.dirname(folder)}
     try:
         device = os.stat(folder).st_dev
@@ -96,11 +97,13 @@ def give_way(folder: str, nbytes: int) -> bool:
     except OSError:
         return False
     freed = sum(map(folders.tree_bytes, found))
-    if not found or space.shows_less_than(folder, nbytes - freed):
+    if not found or volumes.shows_less_than(folder, nbytes - freed):
         return False
     for path in found:
         _delete(path)
-        notices.warning(f"Deleted what a failed save had left in {path}, as its room is needed.")
+        events.warning(
+            "left-over", f"Deleted what a failed save had left in {path}, as its room is needed."
+        )
     return not any(map(_mark_of, found))
 
 
@@ -159,7 +162,7 @@ def _files_beside(source: str, staging: str) -> bool:
 
 def _remove_cut_files(top: str) -> None:
     for path in folders.files_in(top):
-        if temporaries.PREFIX in os.path.relpath(path, top) or _is_cut(path):
+        if temporary_files.PREFIX in os.path.relpath(path, top) or _is_cut(path):
             os.unlink(path)
 
 

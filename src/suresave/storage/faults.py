@@ -2,8 +2,8 @@
 
 import errno
 
-from suresave.causes import Cause
 from suresave.errors import (
+    Cause,
     PathIsFolderError,
     PathNotFoundError,
     PermissionDeniedError,

@@ -10,10 +10,10 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from suresave.storage import temporaries
-from suresave.storage.portable import UNSUPPORTED
-from suresave.storage.replacement import inherit, replace_patiently
-from suresave.storage.system import system
+from suresave.storage import temporary_files
+from suresave.storage.atomic_file import inherit, replace_patiently
+from suresave.storage.os import system
+from suresave.storage.os.portable import UNSUPPORTED
 
 _able_to_move: set[str] = set()
 
@@ -22,7 +22,7 @@ def create_staging(home: str, relative: str) -> str:
     """Raises OSError where a folder cannot be staged and then moved to `relative`."""
     target = os.path.normpath(os.path.join(home, relative))
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    staging = temporaries.new_path(home, temporaries.STAGED_SUFFIX)
+    staging = temporary_files.new_path(home, temporary_files.STAGED_SUFFIX)
     os.mkdir(staging)
     try:
         _require_one_mount(staging, target if os.path.isdir(target) else os.path.dirname(target))
@@ -54,7 +54,7 @@ def flush_tree(staging: str) -> None:
     for folder, _, names in os.walk(staging, topdown=False):
         for name in names:
             path = os.path.join(folder, name)
-            if not (name.startswith(temporaries.PREFIX) or os.path.islink(path)):
+            if not (name.startswith(temporary_files.PREFIX) or os.path.islink(path)):
                 # Another rank's passing file, or on Windows a read-only one.
                 with suppress(FileNotFoundError, PermissionError):
                     flush_file(path)
@@ -84,7 +84,7 @@ def commit(staging: str, relative: str, before_merging: Callable[[], None] = lam
     `before_merging` is called where its files have to be moved in one by one instead.
     """
     home = os.path.dirname(staging)
-    ready = staging.removesuffix(temporaries.STAGED_SUFFIX) + temporaries.READY_SUFFIX
+    ready = staging.removesuffix(temporary_files.STAGED_SUFFIX) + temporary_files.READY_SUFFIX
     if not os.path.isdir(ready):
         os.stat(staging)  # a cleaner may have taken it
         _inherit_all(staging, home)
@@ -104,13 +104,13 @@ def commit(staging: str, relative: str, before_merging: Callable[[], None] = lam
 
 def claim(staging: str) -> str | None:
     """Take a staging folder over, under a new name. None if it is gone or another took it."""
-    claimed = temporaries.new_path(os.path.dirname(staging), temporaries.STAGED_SUFFIX)
+    claimed = temporary_files.new_path(os.path.dirname(staging), temporary_files.STAGED_SUFFIX)
     return claimed if _rename(staging, claimed) else None
 
 
 def finish_commits(home: str) -> None:
     """Complete what a writer had begun to move in, file by file. It may be dead or alive."""
-    for ready in temporaries.ready_folders(home, names_in(home)):
+    for ready in temporary_files.ready_folders(home, names_in(home)):
         _merge(ready, home, is_late=True)
         discard(ready)
 
@@ -134,7 +134,7 @@ def discard(staging: str) -> None:
 
 def delete(path: str) -> None:
     """Out of sight first, so that a kill leaves no half of a checkpoint under its name."""
-    hidden = temporaries.new_path(home := os.path.dirname(path))
+    hidden = temporary_files.new_path(home := os.path.dirname(path))
     with suppress(OSError):
         _try_a_move(home)
         os.rename(path, hidden)
@@ -157,7 +157,7 @@ def _require_one_mount(staging: str, destination: str) -> None:
     """Makes no name in `destination`, where a trainer may take any for a checkpoint."""
     is_apart = os.stat(staging).st_dev != os.stat(destination).st_dev
     try:  # Linux tells bind mounts apart before it looks for the source
-        os.rename(os.path.join(staging, "absent"), temporaries.new_path(destination))
+        os.rename(os.path.join(staging, "absent"), temporary_files.new_path(destination))
     except OSError as error:
         is_apart |= error.errno == errno.EXDEV
     if is_apart:
@@ -168,7 +168,7 @@ def _try_a_move(home: str) -> None:
     """Some mounts rename only empty folders, and one FAT driver loses a renamed folder's files."""
     if home in _able_to_move:
         return
-    before, after = temporaries.new_path(home), temporaries.new_path(home)
+    before, after = temporary_files.new_path(home), temporary_files.new_path(home)
     os.mkdir(before)
     try:
         with open(os.path.join(before, "file"), "wb") as file:
@@ -202,7 +202,7 @@ def _move_whole(staging: str, home: str, relative: str) -> None:
         raise
     if is_exchanged:
         # Out of the staging folder first: what cannot be deleted would be merged back in.
-        replaced = temporaries.new_path(home)
+        replaced = temporary_files.new_path(home)
         discard(replaced if _rename(source, replaced) else source)
 
 

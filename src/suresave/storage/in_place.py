@@ -15,12 +15,11 @@ from typing import IO
 
 import psutil
 
-from suresave.storage import descriptors, size_limits, space
+from suresave.storage import atomic_file, volumes
 from suresave.storage.buffers import CHUNK_BYTES
-from suresave.storage.file_sink import FileSink
-from suresave.storage.portable import UNSUPPORTED
-from suresave.storage.stream import Contents, stream
-from suresave.storage.system import system
+from suresave.storage.os import system
+from suresave.storage.os.portable import UNSUPPORTED
+from suresave.storage.pipeline import Contents, FileSink, stream
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 
 _NEAREST_PARENTS = 2  # there may be a shell in between
@@ -70,32 +69,34 @@ class Overwrite:
         try:
             flushed = _write_and_flush(contents, fd, 0)
         finally:
-            descriptors.close(fd)
+            atomic_file.close(fd)
         system.flush_folder(self._target.folder)
         return flushed
 
     def _open_reserved(self, nbytes: int) -> int:
-        fd = descriptors.open_for_writing(self._target.path, os.O_CREAT)
+        fd = atomic_file.open_for_writing(self._target.path, os.O_CREAT)
         try:
             self._reserve_and_empty(fd, nbytes)
         except BaseException:
-            descriptors.close(fd)
+            atomic_file.close(fd)
             raise
         return fd
 
     def _open_emptied(self, nbytes: int) -> int:
         """Mountpoint for S3 opens an existing file for writing only with O_TRUNC."""
-        if space.shows_less_than(self._target.folder, nbytes - os.path.getsize(self._target.path)):
+        if volumes.shows_less_than(
+            self._target.folder, nbytes - os.path.getsize(self._target.path)
+        ):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._before_emptying()
-        fd = descriptors.open_for_writing(self._target.path, os.O_CREAT | os.O_TRUNC)
+        fd = atomic_file.open_for_writing(self._target.path, os.O_CREAT | os.O_TRUNC)
         self.began = True
         return fd
 
     def _reserve_and_empty(self, fd: int, nbytes: int) -> None:
         previous_bytes = os.fstat(fd).st_size
         try:
-            space.reserve(fd, 0, nbytes, self._target.folder, extend=False)
+            volumes.reserve(fd, 0, nbytes, self._target.folder, extend=False)
             if self._under_quota:
                 _prove_room(fd, previous_bytes, max(0, nbytes - previous_bytes))
             self._before_emptying()
@@ -142,8 +143,8 @@ def write_open_file(contents: Contents, target: OpenFileTarget, *, flush: bool =
     length_before = os.fstat(fd).st_size
     start = length_before if "a" in file.mode else file.tell()
     try:
-        with size_limits.enforced(folder, start + contents.nbytes):
-            space.reserve(fd, start, contents.nbytes, folder, extend=False)
+        with volumes.enforced(folder, start + contents.nbytes):
+            volumes.reserve(fd, start, contents.nbytes, folder, extend=False)
             os.lseek(fd, start, os.SEEK_SET)
             flushed = _write_and_flush(contents, fd, start, flush)
         if flush and folder is not None:

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 
-from suresave.storage.system import system
+from suresave.storage.os import system
 
 # A thread takes a stack and a malloc arena out of the address space, not only its buffer.
 _ADDRESS_SPACE_FOR_THREADS_BYTES = 1 << 30

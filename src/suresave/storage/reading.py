@@ -6,13 +6,14 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 from suresave.errors import TruncatedFileError
-from suresave.storage.system import system
+from suresave.storage.os import system
 
 BLOCK_BYTES = 4096  # direct I/O moves whole blocks, between memory and offsets aligned to them
 _DIRECT_FROM_BYTES = 16 << 20
+_BUFFER_BYTES = 1 << 16
 
 
 class Reader:
@@ -95,3 +96,41 @@ def open_reader(source: str | IO[bytes], *, direct: bool = True) -> Iterator[Rea
                 if os.path.sameopenfile(fd, file.fileno()) and system.set_direct(fd, True):
                     reader.direct_fd = fd
             yield reader
+
+
+class Extent(NamedTuple):
+    reader: Reader
+    offset: int
+    nbytes: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "Extent":
+        return cls(Reader(io.BytesIO(data)), 0, len(data))
+
+    def part(self, offset: int, nbytes: int) -> "Extent":
+        return Extent(self.reader, self.offset + offset, nbytes)
+
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(_ExtentFile(self), _BUFFER_BYTES)
+
+
+class _ExtentFile(io.RawIOBase):
+    def __init__(self, extent: Extent) -> None:
+        self._extent = extent
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._extent.nbytes)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(0, self._extent.nbytes - self._position)]
+        self._extent.reader.read_into(self._extent.offset + self._position, view)
+        self._position += len(view)
+        return len(view)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from suresave.storage import folders, targets, temporaries, volumes
-from suresave.storage.system import system
+from suresave.storage import folders, targets, temporary_files, volumes
+from suresave.storage.os import system
 
 
 def new_path(folder: str, original: str) -> str:
@@ -21,8 +21,8 @@ def new_path(folder: str, original: str) -> str:
 
 def copy(original: str, folder: str, names: Iterable[str] | None = None) -> str:
     """Copy a file or a folder, or only these names in it, durably. Returns where the copy is."""
-    path, hidden = new_path(folder, original), temporaries.new_path(folder)
-    temporaries.sweep(folder)
+    path, hidden = new_path(folder, original), temporary_files.new_path(folder)
+    temporary_files.sweep(folder)
     try:
         if os.path.isdir(original):
             wanted = set(os.listdir(original) if names is None else names)

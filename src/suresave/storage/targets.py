@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from suresave.errors import StorageError
-from suresave.storage.system import system
+from suresave.storage.os import system
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::.*://)", re.IGNORECASE)
 _DESCRIPTOR_PATH = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/(task/\d+/)?fd/\d+")

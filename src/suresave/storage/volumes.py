@@ -3,16 +3,25 @@
 import errno
 import functools
 import os
+import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
+from suresave import phrasing
 from suresave.storage import faults
+from suresave.storage.os import system
 
 # Where this process has saved. A mount that drops leaves its mount point behind, an empty folder
 # that would take the next save onto another disk.
 _used_mounts: set[str] = set()
+_FAT_LARGEST_BYTES = (1 << 32) - 1
+_FAT_KINDS = {"vfat", "msdos", "fuse.fusefat", "msdosfs", "fat", "fat32"}
+# Google Drive's drive letter calls itself FAT32 and has no such limit. The real one refuses the
+# reservation, as a full disk, and then the name tells the two causes apart.
+_NAME_IS_PROOF = sys.platform != "win32"
 
 
 def mount_point(folder: str) -> str:
@@ -83,3 +92,79 @@ def _kind_of_device(device: int) -> str:
 
 def _comparable(point: str) -> str:
     return os.path.normcase(point.removeprefix("\\\\?\\")).rstrip(os.sep)
+
+
+@contextmanager
+def enforced(folder: str | None, nbytes: int) -> Iterator[None]:
+    """Surrounds the writing of a file that will be `nbytes` long."""
+    if (limit := _process_limit_bytes()) is not None and nbytes > limit:
+        raise _too_large(
+            f"`ulimit -f` allows this process {phrasing.size(limit)}",
+            "Raise that limit in the shell or the job's script.",
+        )
+    if _NAME_IS_PROOF:
+        _require_fit_on_fat(folder, nbytes)
+    try:
+        yield
+    except OSError as error:
+        if faults.cause_of(error) == "disk-full":
+            _require_fit_on_fat(folder, nbytes)
+        raise
+
+
+def _require_fit_on_fat(folder: str | None, nbytes: int) -> None:
+    if nbytes > _FAT_LARGEST_BYTES and folder and kind_of(folder) in _FAT_KINDS:
+        raise _too_large(
+            f"{mount_point(folder)} is FAT32, where a file ends at 4 GiB (4.29 GB)",
+            "Save to another disk, or format this one as exFAT, NTFS or ext4.",
+        )
+
+
+def _process_limit_bytes() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def _too_large(limit: str, advice: str) -> faults.TooLarge:
+    error = faults.TooLarge(errno.EFBIG, os.strerror(errno.EFBIG))
+    error.limit, error.advice = limit, advice
+    return error
+
+
+def free_bytes(folder: str) -> int | None:
+    """None where the file system does not say."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:
+        return None
+    return usage.free if usage.total else None
+
+
+def lacks_inodes(error: OSError, folder: str) -> bool:
+    """Whether that is why the disk is full. The count alone is no proof: rclone's is always 0."""
+    is_about_a_name = error.filename is not None
+    if not (is_about_a_name and faults.cause_of(error) == "disk-full" and hasattr(os, "statvfs")):
+        return False
+    try:
+        status = os.statvfs(folder)
+    except OSError:
+        return False
+    return status.f_files > 0 and status.f_favail == 0 and free_bytes(folder) != 0
+
+
+def shows_less_than(folder: str, nbytes: int) -> bool:
+    free = free_bytes(folder)
+    return free is not None and free < nbytes
+
+
+def reserve(fd: int, offset: int, nbytes: int, folder: str | None, *, extend: bool) -> bool:
+    """Claim the room, or else check the free space of `folder`. True if it is claimed."""
+    if nbytes and system.preallocate(fd, offset, nbytes, extend=extend):
+        return True
+    if folder is not None and shows_less_than(folder, offset + nbytes - os.fstat(fd).st_size):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return False

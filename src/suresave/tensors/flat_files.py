@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from suresave.formats import keypaths, safetensors
-from suresave.tensors import collecting, private
+from suresave.formats import keypaths, safetensors_header
+from suresave.tensors import private, storages
+from suresave.tensors.payload import Source, TensorPayload
 from suresave.tensors.planning import Plan, Prepared, unsaveable_error
-from suresave.tensors.staging import Source, TensorPayload
 from suresave.tensors.tracing import Unsaveable
 
 
@@ -28,18 +28,20 @@ def prepare_safetensors(tensors: Any, metadata: Any, shown: str) -> Prepared | N
     ):
         return None
     for name, tensor in tensors.items():
-        needed = collecting.reach(tensor, tensor.numel()) * tensor.element_size()
+        needed = storages.reach(tensor, tensor.numel()) * tensor.element_size()
         if tensor.numel() and needed > (held := tensor.untyped_storage().nbytes()):
-            bad = collecting.hollow(tensor, needed, held)
+            bad = storages.hollow(tensor, needed, held)
             problem = Unsaveable(bad.cause, keypaths.spell([name]), bad.problem, bad.advice)
             raise unsaveable_error(problem, shown)
     if _any_overlap(tensors):
         return None
     entries = [
-        safetensors.Entry(name, _dtype_name(t), tuple(t.size()), t.numel() * t.element_size())
+        safetensors_header.Entry(
+            name, _dtype_name(t), tuple(t.size()), t.numel() * t.element_size()
+        )
         for name, t in tensors.items()
     ]
-    header, ordered = safetensors.lay_out(entries, metadata)
+    header, ordered = safetensors_header.lay_out(entries, metadata)
     sources: list[Source] = [memoryview(header)]
     for tensor in (tensors[entry.name] for entry in ordered):
         start = tensor.storage_offset() * tensor.element_size()
@@ -65,7 +67,7 @@ def _is_plain(name: object, tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and tensor.is_contiguous()
-        and _dtype_name(tensor) in safetensors.DTYPES
+        and _dtype_name(tensor) in safetensors_header.DTYPES
     )
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from suresave.formats.manifest import Dropped
-from suresave.tensors import fallback, private
-from suresave.tensors.collecting import Collector
+from suresave.tensors import private, storages
+from suresave.tensors.storages import Collector
 from suresave.tensors.tracing import PROTOCOL, Unsaveable, trace
 
 
@@ -29,7 +29,7 @@ class Pickled:
 def pickle_state(state: object, *, drop: bool) -> Pickled:
     """Raises `tracing.Unsaveable`, with the key path, for what cannot be saved."""
     lack = private.lacking_for_pickling()
-    new_collector = Collector if lack is None else fallback.collectors(lack)
+    new_collector = Collector if lack is None else storages.collectors(lack)
     try:
         return _pickle_quickly(state, new_collector())
     except MemoryError:

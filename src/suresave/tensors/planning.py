@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from suresave import phrasing
-from suresave.causes import SUMMARIES
-from suresave.errors import CheckpointError, UnpicklableError, also
-from suresave.formats import manifest
+from suresave.errors import SUMMARIES, CheckpointError, UnpicklableError, also
+from suresave.formats import keypaths, manifest
 from suresave.formats.archive_writer import TORCH_ALIGNMENT, ArchiveLayout
 from suresave.formats.manifest import Dropped
-from suresave.tensors import checks, private
+from suresave.tensors import private, walking
+from suresave.tensors.payload import Source, TensorPayload
 from suresave.tensors.pickling import Alteration, pickle_state
-from suresave.tensors.staging import Source, TensorPayload
+from suresave.tensors.storages import Collector
 from suresave.tensors.tracing import Unsaveable
 
 Unpicklable = Literal["raise", "drop"]
@@ -24,6 +26,8 @@ _FATES = {
     "state_dict": "its state_dict() is saved in its place",
     "contents": "its contents are saved without their class",
 }
+_DRAGGED_FROM_BYTES = 1 << 19
+_DRAGGED_BELOW_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ def prepare(
         sources.append(memoryview(bytes(last_record[1])))
     alignment = min(max(private.storage_alignment(), TORCH_ALIGNMENT), _LARGEST_ALIGNMENT)
     layout = ArchiveLayout(names, sizes, alignment)
-    warnings = [*map(_warning, dropped), *checks.warnings_about(state, collector)]
+    warnings = [*map(_warning, dropped), *warnings_about(state, collector)]
     return Prepared(
         Plan(layout.nbytes, [value.key for value in dropped], warnings),
         TensorPayload(layout.nbytes, sources, layout.data_offsets, sizes, layout.framer),
@@ -111,3 +115,51 @@ def explain_alteration(alteration: Alteration, shown: str) -> str:
 def _warning(value: Dropped) -> str:
     reason = phrasing.printable(value.reason)
     return f"{value.key} ({value.type}) cannot be pickled, so {_FATES[value.saved_as]}: {reason}"
+
+
+def warnings_about(state: object, collector: Collector) -> list[str]:
+    dragged = _dragged_storages(collector)
+    if not (dragged or collector.has_empty_vectors):
+        return []
+    placeholders, views = [], []
+    for keys, tensor in walking.tensors_in(state):
+        if isinstance(tensor, torch.Tensor):
+            if _is_placeholder(keys, tensor):
+                placeholders.append(keypaths.spell(keys))
+            elif walking.data_identity(tensor) in dragged:
+                views.append(keypaths.spell(keys))
+    warnings = []
+    if placeholders:
+        warnings.append(
+            f"{phrasing.listing(placeholders)}: the shape is [0]. ZeRO-3 leaves such placeholders "
+            "for weights that it has sharded, so this file may hold no weights. Gather them first, "
+            "or save through DeepSpeed."
+        )
+    if dragged:
+        viewed, held = (phrasing.size(sum(part)) for part in zip(*dragged.values(), strict=True))
+        warnings.append(
+            f"{phrasing.listing(views) or 'Some tensors'}: a view of {viewed} drags {held} of "
+            "storage into the file. Save a .clone() to leave the rest out."
+        )
+    return warnings
+
+
+def _dragged_storages(collector: Collector) -> dict[int, tuple[int, int]]:
+    """By identity, the bytes in view and in all of each storage that is mostly out of view."""
+    dragged = {}
+    for storage in collector.storages:
+        if (nbytes := storage.nbytes()) >= _DRAGGED_FROM_BYTES:
+            identity = private.storage_identity(storage)
+            viewed = collector.viewed_bytes.get(identity, nbytes)
+            if viewed < nbytes * _DRAGGED_BELOW_SHARE:
+                dragged[identity] = viewed, nbytes
+    return dragged
+
+
+def _is_placeholder(keys: list[object], tensor: torch.Tensor) -> bool:
+    with private.without_torch_function():
+        if tensor.is_nested or tuple(tensor.size()) != (0,):
+            return False
+    # A state dict's tensors have lost DeepSpeed's attributes, and an empty buffer is common.
+    name = keys[-1] if keys and isinstance(keys[-1], str) else ""
+    return "ds_shape" in vars(tensor) or name.endswith(("weight", "bias"))

@@ -2,7 +2,7 @@
 
 import torch
 
-from suresave.tensors import collecting, private
+from suresave.tensors import private, storages
 
 
 def plain(tensor: object) -> torch.Tensor | None:
@@ -14,7 +14,7 @@ def plain(tensor: object) -> torch.Tensor | None:
         return None
     if local.is_meta or local.is_nested or local.is_quantized or local.device.type == "xla":
         return None
-    needed = collecting.reach(local, local.numel()) * local.element_size()
+    needed = storages.reach(local, local.numel()) * local.element_size()
     # Reading a freed parameter would be a segmentation fault.
     return local.detach() if local.numel() and needed <= local.untyped_storage().nbytes() else None
 
@@ -33,5 +33,5 @@ def middle(tensor: torch.Tensor, count: int) -> torch.Tensor:
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     """As they lie in memory, also with channels_last."""
-    length = collecting.reach(tensor, tensor.numel()) - int(tensor.storage_offset())
+    length = storages.reach(tensor, tensor.numel()) - int(tensor.storage_offset())
     return tensor.as_strided((length,), (1,))

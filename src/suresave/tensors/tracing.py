@@ -13,12 +13,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from suresave.causes import Cause
+from suresave.errors import Cause
 from suresave.formats import keypaths
 from suresave.formats.manifest import Dropped, SavedAs
 from suresave.tensors import walking
-from suresave.tensors.collecting import BadTensor, Collector
-from suresave.tensors.stand_ins import StandIns, is_incidental
+from suresave.tensors.placeholders import StandIns, is_incidental
+from suresave.tensors.storages import BadTensor, Collector
 
 PROTOCOL = 2  # the only one that weights_only=True reads
 _NO_KEY = object()

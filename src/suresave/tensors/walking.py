@@ -1,6 +1,7 @@
 """Finds the tensors in a state, with their key paths, without pickling it."""
 
 import functools
+import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -95,3 +96,7 @@ def _path(entry: Any) -> list[object]:
         keys.append(entry[1])
         entry = entry[2]
     return keys[::-1]
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import suresave
-from suresave import notices
+from suresave import events
 from suresave.distributed.guard import guard
 from tests import rigs
 
@@ -104,7 +104,7 @@ class Job:
             tempfile.tempdir = str(folder / "tmp")
             sys.stdout = sys.stderr = open("output", "a", buffering=1)  # noqa: SIM115
             os.dup2(sys.stderr.fileno(), 2)
-            notices.deliver_through(lambda _, message: notices.print_notice(message))
+            events.listeners[:] = [lambda event: events.print_message(event.message)]
             signal.signal(signal.SIGINT, signal.default_int_handler)
             try:
                 before(rank)

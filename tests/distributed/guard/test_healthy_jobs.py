@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import suresave
-from suresave.distributed import private
+from suresave.distributed import internals
 from suresave.storage import activity
 from tests import rigs
 from tests.distributed.guard.jobs import (
@@ -60,7 +60,7 @@ def evaluate_asleep():
 
 def wait_in_the_store():
     with suppress(RuntimeError):
-        private.default_store().wait(["never set"], timedelta(seconds=LONG))
+        internals.default_store().wait(["never set"], timedelta(seconds=LONG))
 
 
 def compute_a_long_backward_pass():

@@ -12,8 +12,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal, Protocol, cast
 
-from suresave.causes import SUMMARIES, Cause
 from suresave.diagnosis.events import Event, Log
+from suresave.errors import SUMMARIES, Cause
 
 Confidence = Literal["certain", "likely", "possible"]
 Role = Literal[

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from suresave import notices
-from suresave.distributed import private
+from suresave import events
+from suresave.distributed import internals
 from suresave.distributed.guard import ending, report, verdict
 from suresave.distributed.guard.board import Board, Notice
 from suresave.distributed.guard.folder_store import FolderStore
@@ -40,7 +40,7 @@ class Liaison:
         self.decision: Decision | None = None
         self.last_exchange = -math.inf  # when a question was last asked or answered
         self.joined, self.announced = threading.Event(), threading.Event()
-        self._is_host = self._is_tied_to_the_group = private.hosts_the_store()
+        self._is_host = self._is_tied_to_the_group = internals.hosts_the_store()
         self._letting_go, self._let_go = False, threading.Event()
         self._world_size = world_size
         self._roster = roster
@@ -101,10 +101,10 @@ class Liaison:
 
     def _join(self) -> None:
         with suppress(*_STORE_FAULTS):  # the job is over already
-            store, prefix = private.own_connection(), private.attempt_prefix() + "guard/"
-            job = private.shared_token(store, prefix + "job")
+            store, prefix = internals.own_connection(), internals.attempt_prefix() + "guard/"
+            job = internals.shared_token(store, prefix + "job")
             self._roster.join(job)
-            self._is_tied_to_the_group |= store is private.default_store()
+            self._is_tied_to_the_group |= store is internals.default_store()
             self._board = Board(store, prefix)
         self.joined.set()
 
@@ -184,7 +184,7 @@ class Liaison:
             # Once for each constellation: the same wait may come back in every epoch.
             waits = {status.where for status in statuses if status.is_waiting}
             if board.claim(f"{found.reason}/{zlib.crc32(repr(sorted(waits)).encode())}"):
-                ending.briefly(lambda: notices.warning(text))
+                ending.briefly(lambda: events.warning("guard-report", text))
             return
         if self.decision is not None and self.decision.reason == found.reason:
             return
@@ -195,7 +195,7 @@ class Liaison:
         is_plain_exit = first is not None and first.place == "failed" and not first.error
         if not (found.reason == "death" and is_plain_exit and found.ends_in_seconds):
             self._roster.claim("last-words")
-            ending.briefly(lambda: notices.error(text))
+            ending.briefly(lambda: events.error("guard-ending", text))
             last_words = report.headline(found, statuses)
         else:
             last_words = text

@@ -7,7 +7,7 @@ import traceback
 import zlib
 from dataclasses import dataclass
 
-from suresave.distributed import private
+from suresave.distributed import internals
 from suresave.distributed.guard import places
 from suresave.distributed.guard.pulse import Effort, Pulse
 from suresave.distributed.guard.status import Place, Status
@@ -70,7 +70,7 @@ class Observer:
         waits = self._device_waits
         self._device_waits = {w: waits.get(w, self.clock) for w in activity.device_waits()}
         stack, native_threads = _stacks()
-        counts, save, on_accelerator = private.collectives_begun(), activity.current(), _has_gpu()
+        counts, save, on_accelerator = internals.collectives_begun(), activity.current(), _has_gpu()
         progressed = counts != self._counts
         ran_python = self._pulse.ran_python()
         # A wait for a GPU spins, so there the processor's time says nothing.

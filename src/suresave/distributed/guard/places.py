@@ -33,7 +33,7 @@ _QUICK_CALLS = frozenset({"print", "append", "detach", "sum", "mean", "numpy"})
 _SAVERS = (
     ("torch.serialization", "save"),
     ("safetensors.torch", "save_file"),
-    ("suresave.storage.delivery", "deliver"),
+    ("suresave.storage.writer", "write_file"),
 )
 _PLUMBING = ("torch.", "suresave.")
 _SHOWN_CALLERS = 2

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from suresave import notices
-from suresave.distributed import private
+from suresave import events
+from suresave.distributed import internals
 
 if TYPE_CHECKING:
     from suresave.distributed.guard.exits import Exit
@@ -27,7 +27,7 @@ def turn_on(grace: Callable[[], float], *, overrule: bool) -> None:
     if was_off or overrule:
         _grace = grace
     if was_off:
-        private.on_default_group_change(_group_changed)
+        internals.on_default_group_change(_group_changed)
         if distributed.is_initialized():
             _group_changed(True)
 
@@ -42,12 +42,12 @@ def _group_changed(exists: bool) -> None:
                 _watcher.leave()
             _watcher = _start_watcher()
     except Exception as error:  # the program's own call must go through
-        notices.warning(f"The hang guard is off on this rank, as it failed: {error!r}.")
+        events.warning("guard-off", f"The hang guard is off on this rank, as it failed: {error!r}.")
 
 
 def _start_watcher() -> "Watcher | None":
     distributed = sys.modules["torch.distributed"]
-    if distributed.get_world_size() == 1 or not private.has_real_store():
+    if distributed.get_world_size() == 1 or not internals.has_real_store():
         return None
     from suresave.distributed.guard import exits
     from suresave.distributed.guard.watcher import Watcher

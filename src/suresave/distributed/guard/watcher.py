@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from suresave import notices
+from suresave import events
 from suresave.distributed.guard import ending, exits, interrupts, report, verdict
 from suresave.distributed.guard.liaison import Decision, Liaison
 from suresave.distributed.guard.observer import Observer, handled_error
@@ -116,7 +116,9 @@ class Watcher:
         """A stale status could get the job killed, so from now on this rank is always at work."""
         self._liaison.status = Status(self._rank, "working")
         self._roster.note_writing(False)
-        notices.warning(f"The hang guard is off on rank {self._rank}, as it failed: {error!r}.")
+        events.warning(
+            "guard-off", f"The hang guard is off on rank {self._rank}, as it failed: {error!r}."
+        )
 
     def _look(self) -> None:
         status = self._with_interrupt(self._observer.look())
@@ -146,7 +148,7 @@ class Watcher:
         if is_saving and not self._told_of_save:
             self._told_of_save = True
             message = f"Rank {self._rank} finishes its save first. Ctrl+C twice ends it now."
-            ending.briefly(lambda: notices.warning(message))
+            ending.briefly(lambda: events.warning("guard-report", message))
 
     def _with_interrupt(self, status: Status) -> Status:
         if not (presses := interrupts.presses()):
@@ -231,7 +233,7 @@ class Watcher:
         self._ending.acquire()  # for good: the main thread may come here too
         try:
             if self._roster.claim("last-words"):
-                ending.briefly(lambda: notices.error(decision.last_words))
+                ending.briefly(lambda: events.error("guard-ending", decision.last_words))
             if self._liaison.decision is not None:  # else the others must find this rank dead
                 self._liaison.status = Status(self._rank, "finished", "ended by the guard")
                 self._liaison.close(_JOIN_SECONDS)

@@ -9,8 +9,9 @@ from typing import Any
 
 import wrapt
 
-from suresave.integrations.patches import hooking
-from suresave.integrations.run import Run
+from suresave import events
+from suresave.protection import hooking
+from suresave.protection.protected_run import Run
 
 # The module to wait for, and the file here whose `patch(module, run)` it is then passed to.
 # "file:function" names another function than `patch`.
@@ -53,9 +54,10 @@ def warn_of_unknown_version(run: Run, module: ModuleType, error: Exception) -> N
     package = module.__name__.partition(".")[0]
     named = f"{package} {hooking.version_of(module)}".strip()
     why = str(error) if isinstance(error, hooking.UnknownVersion) else repr(error)
-    run.warn_once(
-        f"unpatched {_PARTS_OF.get(package, package)}",
+    events.warning(
+        "unknown-version",
         f"This version of {named} is not known ({why}), so it saves in its own way.",
+        once=f"unpatched {_PARTS_OF.get(package, package)}",
     )
 
 

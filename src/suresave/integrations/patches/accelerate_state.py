@@ -10,12 +10,13 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
+from suresave import events
 from suresave.distributed.party import current_party
-from suresave.integrations import chores, cues, rehearsal, retiring, staging
-from suresave.integrations.patches import accelerate_folders, hooking
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.rehearsal import Files, Schedule
-from suresave.integrations.run import Run
+from suresave.integrations.patches import accelerate_folders
+from suresave.protection import folder_saves, hooking, retiring, small_files, trainer_rehearsal
+from suresave.protection.hooking import Call
+from suresave.protection.protected_run import Run
+from suresave.protection.trainer_rehearsal import Files, Schedule
 from suresave.storage import failed_saves, folders, targets
 from suresave.tensors import walking
 
@@ -71,7 +72,7 @@ def _save_and_rotate(run: Run, call: Call) -> Any:
     doomed: retiring.Doomed = {}
     if accelerator.is_main_process:
         doomed = {old: partial(shutil.rmtree, old) for old in others[:surplus]}
-        chores.make_folder(run, parent)
+        small_files.make_folder(run, parent)
         _make_room(run, accelerator, doomed, target, others)
         _warn_if_shadowed(run, target, others[surplus:])
     accelerator.wait_for_everyone()
@@ -90,12 +91,12 @@ def _save_and_rotate(run: Run, call: Call) -> Any:
 def _write(run: Run, call: Call, target: str, homes: list[str]) -> Any:
     accelerator = call["self"]
     ranks = accelerator.num_processes
-    why = staging.why_not(ranks, accelerator.device, accelerator._models)
+    why = folder_saves.why_not(ranks, accelerator.device, accelerator._models)
     options: dict[str, Any] = {"replaced": accelerate_folders.saved_in(target), "why_unstaged": why}
     settings = accelerator.project_configuration
     iteration = settings.iteration
     try:
-        with staging.staged(run, target, homes, ranks, **options) as folder:
+        with folder_saves.staged(run, target, homes, ranks, **options) as folder:
             # Its hooks get the folder, and may count on the type that the script passed.
             return call.proceed(output_dir=Path(folder.path) if _is_path(call) else folder.path)
     except BaseException:
@@ -126,11 +127,12 @@ def _tensor_bytes(accelerator: Any) -> int:
 def _warn_if_shadowed(run: Run, target: str, kept: list[str]) -> None:
     highest = max(map(accelerate_folders.number_of, kept), default=-1)
     if highest > accelerate_folders.number_of(target):
-        run.warn_once(
-            "shadowed",
+        events.warning(
+            "remark",
             f"{target} has a lower number than checkpoint_{highest} of an earlier run, which "
             "load_state() will take in its place. After a resume, set "
             f"project_configuration.iteration to {highest + 1}.",
+            once="shadowed",
         )
 
 
@@ -147,7 +149,7 @@ def _load(run: Run, call: Call) -> Any:
         complete = next((each for each in found[::-1] if _is_complete(accelerator, each)), None)
         if complete is not None and complete != found[-1]:
             message = f"{found[-1]} is incomplete. The last complete one is {complete}."
-            run.warn_once(f"incomplete {found[-1]}", message)
+            events.warning("passed-over", message, once=f"incomplete {found[-1]}")
             return call.proceed(input_dir=complete)
     return call.proceed()
 
@@ -164,7 +166,7 @@ def _prepare(run: Run, call: Call) -> Any:
         if type(optimizer).__hash__ is not None:
             _accelerators[optimizer] = ref(accelerator)
     if accelerator.project_configuration.automatic_checkpoint_naming:
-        rehearsal.announce(partial(_schedule, accelerator.project_configuration))
+        trainer_rehearsal.announce(partial(_schedule, accelerator.project_configuration))
     # Accelerate's own examples resume from the newest folder, whatever its name.
     for folder in filter(None, (os.curdir, accelerator.project_dir)):
         failed_saves.recover(os.path.abspath(folder))
@@ -181,11 +183,13 @@ def _rehearse_if_due(run: Run, optimizer: Any) -> None:
     if type(optimizer).__hash__ is None or not optimizer.gradient_state.sync_gradients:
         return
     accelerator = _accelerators.get(optimizer, lambda: None)()
-    if accelerator is None or not cues.is_due(optimizer, lambda: accelerator._optimizers):
+    if accelerator is None or not trainer_rehearsal.is_due(
+        optimizer, lambda: accelerator._optimizers
+    ):
         return
     if accelerator.device.type != "xla":
         schedule = partial(_schedule, accelerator.project_configuration)
-        rehearsal.rehearse(run, lambda: _files(accelerator), schedule)
+        trainer_rehearsal.rehearse(run, lambda: _files(accelerator), schedule)
 
 
 def _files(accelerator: Any) -> Files:
@@ -196,7 +200,7 @@ def _files(accelerator: Any) -> Files:
         else [],
     }
     optimizers = [each.optimizer for each in accelerator._optimizers]
-    return rehearsal.files_of(accelerator._models, optimizers, rest)
+    return trainer_rehearsal.files_of(accelerator._models, optimizers, rest)
 
 
 def _schedule(settings: Any) -> Schedule:

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from suresave.integrations import rehearsal
-from suresave.integrations.patches import hooking
+from suresave import events
 from suresave.integrations.patches.colossalai_saving import KNOWN_BELOW, KNOWN_FROM
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.run import Run
-from suresave.integrations.skips import SkipWatch
+from suresave.policy.skipped_updates import SkipWatch
+from suresave.protection import hooking, trainer_rehearsal
+from suresave.protection.hooking import Call
+from suresave.protection.protected_run import Run
 
 # Under the others, only a collective yields the state, and a rehearsal must make none.
 _REHEARSED_PLUGINS = ("NoneType", "TorchDDPPlugin", "TorchFSDPPlugin")
@@ -44,8 +44,10 @@ def _boost(run: Run, call: Call) -> Any:
         return boosted
     plugin = type(call["self"].plugin).__name__
     if plugin not in _REHEARSED_PLUGINS:
-        run.tell_once(
-            "no rehearsal", f"The save is not rehearsed, as {plugin} gathers it from all ranks."
+        events.info(
+            "rehearsed",
+            f"The save is not rehearsed, as {plugin} gathers it from all ranks.",
+            once="no rehearsal",
         )
         return boosted
     pending = [(model, scheduler)]
@@ -59,8 +61,10 @@ def _boost(run: Run, call: Call) -> Any:
 
 
 def _rehearse(run: Run, optimizer: Any, model: Any, scheduler: Any) -> None:
-    def collect() -> rehearsal.Files:
+    def collect() -> trainer_rehearsal.Files:
         unwrapped = model.unwrap() if hasattr(model, "unwrap") else model
-        return rehearsal.files_of([unwrapped], [optimizer], scheduler and scheduler.state_dict())
+        return trainer_rehearsal.files_of(
+            [unwrapped], [optimizer], scheduler and scheduler.state_dict()
+        )
 
-    rehearsal.rehearse(run, collect)
+    trainer_rehearsal.rehearse(run, collect)

@@ -13,17 +13,17 @@ from typing import Any
 
 import torch
 
+from suresave import events
 from suresave.errors import CheckpointError
 from suresave.formats import keypaths
-from suresave.integrations import chores, spares
-from suresave.integrations.patches import hooking
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.run import Run
-from suresave.integrations.spares import Spare
-from suresave.storage import delivery, failed_saves, faults, folders, targets, temporaries
-from suresave.storage.system import system
+from suresave.protection import hooking, small_files, spares
+from suresave.protection.hooking import Call
+from suresave.protection.protected_run import Run
+from suresave.protection.spares import Spare
+from suresave.storage import failed_saves, faults, folders, targets, temporary_files, writer
+from suresave.storage.os import system
 from suresave.tensors import planning, walking
-from suresave.tensors.collecting import BadTensor, Collector
+from suresave.tensors.storages import BadTensor, Collector
 from suresave.tensors.tracing import Unsaveable
 
 KNOWN_FROM, KNOWN_BELOW = (0, 4), (1, 0)
@@ -86,9 +86,10 @@ def _first_freed(state: object) -> Unsaveable | None:
 
 def _save(run: Run, call: Call) -> Any:
     if call.get("use_async"):
-        run.warn_once(
-            "colossalai async",
+        events.warning(
+            "at-risk",
             "With use_async, ColossalAI writes its files in its own way: they are not protected.",
+            once="colossalai async",
         )
         return call.proceed()
     folder = os.fspath(call["checkpoint"]) if targets.is_path(call["checkpoint"]) else ""
@@ -101,7 +102,7 @@ def _save(run: Run, call: Call) -> Any:
 
 
 def _save_shards(run: Run, call: Call, folder: str) -> Any:
-    chores.make_folder(run, folder)
+    small_files.make_folder(run, folder)
     for left in _idle_spares(folder):
         left.keep_as_failed(was_killed=True)
     if not (old := _indexes(folder)):
@@ -112,9 +113,9 @@ def _save_shards(run: Run, call: Call, folder: str) -> Any:
         return call.proceed()
     spare = Spare(folder, spares.next_number(folder))
     try:
-        chores.make_folder(run, spare.path)
+        small_files.make_folder(run, spare.path)
         result = call.proceed(checkpoint=spare.path)
-        with chores.naming_the_cause(folder, folder):
+        with small_files.naming_the_cause(folder, folder):
             _publish(run, spare, old)
     except BaseException:
         if spare in _idle_spares(folder):
@@ -136,8 +137,8 @@ def _why_no_spare(checkpoint_io: Any, folder: str, old: dict[str, Any]) -> str |
         with suppress(OSError):
             nbytes += os.path.getsize(os.path.join(folder, name))
     try:
-        probe = temporaries.new_path(targets.real_path(folder))
-        delivery.rehearse(nbytes + nbytes // 100, targets.PathTarget(folder, probe))
+        probe = temporary_files.new_path(targets.real_path(folder))
+        writer.rehearse(nbytes + nbytes // 100, targets.PathTarget(folder, probe))
     except CheckpointError as error:
         if error.cause in faults.NO_ROOM and failed_saves.give_way(folder, nbytes):
             return _why_no_spare(checkpoint_io, folder, old)
@@ -198,7 +199,7 @@ def _write_index_file(run: Run, call: Call) -> None:
 
 
 def _write_index(run: Run, path: str, index: dict[str, Any]) -> None:
-    chores.write_text(run, path, json.dumps(index, indent=2) + "\n", "utf-8")
+    small_files.write_text(run, path, json.dumps(index, indent=2) + "\n", "utf-8")
 
 
 def _is_rank_0() -> bool:

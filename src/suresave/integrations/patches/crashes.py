@@ -8,10 +8,10 @@ from contextlib import suppress
 from types import ModuleType, TracebackType
 from typing import Any
 
-from suresave import diagnosis, notices, phrasing, signals
+from suresave import diagnosis, events, phrasing, signals
 from suresave.errors import CheckpointError
-from suresave.integrations.patches.hooking import rebind
-from suresave.integrations.run import Run
+from suresave.protection.hooking import rebind
+from suresave.protection.protected_run import Run
 
 
 def watch(torch: ModuleType, run: Run) -> None:
@@ -21,7 +21,7 @@ def watch(torch: ModuleType, run: Run) -> None:
         kind: type[BaseException], error: BaseException, where: TracebackType | None
     ) -> None:
         earlier_hook(kind, error, where)
-        rescuing = sys.modules.get("suresave.integrations.rescuing")  # only once there was a save
+        rescuing = sys.modules.get("suresave.protection.state_rescue")  # only once there was a save
         if rescuing is not None and not (sys.flags.inspect or hasattr(sys, "ps1")):
             rescuing.take(error)
         if isinstance(error, Exception) and not isinstance(error, CheckpointError):  # ours says it
@@ -30,7 +30,7 @@ def watch(torch: ModuleType, run: Run) -> None:
                     "".join(traceback.format_exception(kind, error, where))
                 )
                 if why:
-                    notices.error(why)
+                    events.error("crashed", why)
 
     @functools.wraps(stock)
     def load(*args: Any, **kwargs: Any) -> Any:
@@ -65,4 +65,6 @@ def _examine(run: Run, f: Any) -> None:
         if verdict.can_salvage:
             advice = f"`suresave salvage {path} -o OUT` recovers what is left of it."
         problems = phrasing.printable(" ".join(verdict.problems[:2]))
-        run.warn_once(f"damaged {path}", f"torch.load failed on {path}. {problems}\n{advice}")
+        events.warning(
+            "damaged", f"torch.load failed on {path}. {problems}\n{advice}", once=f"damaged {path}"
+        )

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from suresave.integrations.run import Run
+from suresave import events
+from suresave.protection.protected_run import Run
 
 
 @contextmanager
@@ -19,13 +20,14 @@ def layout_that_resumes(run: Run, zero: Any) -> Iterator[None]:
     if not (is_elastic and (misfit := _misfit(zero.optimizer))):
         yield
         return
-    run.warn_once(
-        "elastic layout",
+    events.warning(
+        "state",
         f"DeepSpeed's elastic_checkpoint layout cannot hold the state of "
         f"{type(zero.optimizer).__name__} ({misfit}), so the plain layout is saved.\n"
         "It resumes exactly under this config, with or without suresave, but only on the same "
         "number of ranks. For another number, load the weights alone (load_module_only=True), or "
         "convert it with DeepSpeed's ds_to_universal.py.",
+        once="elastic layout",
     )
     zero.elastic_checkpoint = False
     try:

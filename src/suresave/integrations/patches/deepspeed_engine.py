@@ -8,15 +8,15 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from suresave import phrasing
+from suresave import events, phrasing
 from suresave.errors import CheckpointError
-from suresave.integrations import chores, rehearsal
-from suresave.integrations.patches import deepspeed_saving, hooking
+from suresave.integrations.patches import deepspeed_saving
 from suresave.integrations.patches.deepspeed_elastic import layout_that_resumes
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.run import Run
-from suresave.integrations.runs.deleting import CHECKPOINT_FROM_BYTES
-from suresave.integrations.skips import SkipWatch
+from suresave.policy.skipped_updates import SkipWatch
+from suresave.protection import hooking, small_files, trainer_rehearsal
+from suresave.protection.hooking import Call
+from suresave.protection.keep.deleting import CHECKPOINT_FROM_BYTES
+from suresave.protection.protected_run import Run
 from suresave.storage import targets
 from suresave.tensors import walking
 
@@ -67,10 +67,11 @@ def _save(run: Run, call: Call, known_kind: type) -> Any:
     stock = engine.checkpoint_engine
     with layout_that_resumes(run, engine.optimizer):
         if type(stock) is not known_kind:
-            run.warn_once(
-                "deepspeed engine",
+            events.warning(
+                "at-risk",
                 f"DeepSpeed saves through {type(stock).__name__}, which writes its files and "
                 "`latest` in its own way: they are not protected.",
+                once="deepspeed engine",
             )
             return call.proceed()
         with run.saving_a_folder():
@@ -100,10 +101,11 @@ def _load(run: Run, call: Call) -> Any:
     spare = deepspeed_saving.interrupted_spare(os.path.join(folder, str(tag)))
     if spare is None:
         return call.proceed()
-    run.warn_once(
-        f"spare {spare.path}",
+    events.warning(
+        "remark",
         f"A crash came while {spare.folder} was being replaced. Loading the new checkpoint, which "
         f"is whole, from {spare.path}.",
+        once=f"spare {spare.path}",
     )
     return call.proceed(tag=deepspeed_saving.tag_of(str(tag), spare))
 
@@ -115,9 +117,15 @@ def _copy_scripts(run: Run, call: Call) -> None:
         call.proceed()
     elif not save.has_failed:
         try:
-            chores.patiently(run, os.path.join(folder, "zero_to_fp32.py"), folder, call.proceed)
+            small_files.patiently(
+                run, os.path.join(folder, "zero_to_fp32.py"), folder, call.proceed
+            )
         except CheckpointError:
-            run.warn_once("deepspeed scripts", "The save goes on, as a resume needs no script.")
+            events.warning(
+                "not-saved",
+                "The save goes on, as a resume needs no script.",
+                once="deepspeed scripts",
+            )
 
 
 def _step(run: Run, call: Call, watched: _Watched) -> Any:
@@ -128,7 +136,7 @@ def _step(run: Run, call: Call, watched: _Watched) -> Any:
     watched.skips.after_update([was_skipped], lambda: _loss_scale(engine), engine.global_steps)
     if not (was_skipped or watched.is_rehearsed):  # until an update, the optimizer has no state
         watched.is_rehearsed = True
-        rehearsal.rehearse(run, lambda: _rehearsed_files(run, engine))
+        trainer_rehearsal.rehearse(run, lambda: _rehearsed_files(run, engine))
     return result
 
 
@@ -137,14 +145,14 @@ def _loss_scale(engine: Any) -> float | None:
     return None if scale is None else float(scale)
 
 
-def _rehearsed_files(run: Run, engine: Any) -> rehearsal.Files:
+def _rehearsed_files(run: Run, engine: Any) -> trainer_rehearsal.Files:
     # Hugging Face's Trainer saves a PEFT model without them.
     without_frozen = bool(getattr(engine.module, "peft_config", None))
     with layout_that_resumes(run, engine.optimizer):
         return replace(_files(engine, without_frozen), caveat=_caveat(engine, without_frozen))
 
 
-def _files(engine: Any, without_frozen: bool) -> rehearsal.Files:
+def _files(engine: Any, without_frozen: bool) -> trainer_rehearsal.Files:
     """What `save_checkpoint` gathers, without its collectives and its copies of frozen weights."""
     module, scheduler, frozen = engine.module, engine.lr_scheduler, _frozen(engine)
     model = {"lr_scheduler": scheduler and scheduler.state_dict(), "ds_config": engine.config}
@@ -152,12 +160,12 @@ def _files(engine: Any, without_frozen: bool) -> rehearsal.Files:
     if engine.zero_optimization_partition_weights():  # the weights are placeholders
         model["module"] = dict(module.named_buffers())
         model["frozen_param_fragments"] = None if without_frozen else frozen
-        return rehearsal.Files([], [model, shard])
+        return trainer_rehearsal.Files([], [model, shard])
     left_out = frozen if without_frozen else {}
     model["module"] = {k: v for k, v in module.state_dict().items() if k not in left_out}
     if engine.save_zero_checkpoint:
-        return rehearsal.Files([model], [shard])
-    return rehearsal.Files([model, shard])
+        return trainer_rehearsal.Files([model], [shard])
+    return trainer_rehearsal.Files([model, shard])
 
 
 def _frozen(engine: Any) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from suresave.integrations import chores, spares
-from suresave.integrations.patches.deepspeed_ranks import Ranks
-from suresave.integrations.run import Run
-from suresave.integrations.spares import Spare
-from suresave.storage import failed_saves, faults, folders, space, targets, temporaries
-from suresave.storage.replacement import Replacement
-from suresave.storage.system import system
+from suresave import events
+from suresave.distributed.deepspeed_ranks import Ranks
+from suresave.protection import small_files, spares
+from suresave.protection.protected_run import Run
+from suresave.protection.spares import Spare
+from suresave.storage import failed_saves, faults, folders, targets, temporary_files, volumes
+from suresave.storage.atomic_file import AtomicFile
+from suresave.storage.os import system
 
 _LATEST = "latest"
 _OFFLOADED = "offloaded_tensors"  # DeepSpeed copies these itself
@@ -46,7 +47,7 @@ class Save:
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         if not self._ranks.has_failed:
             with self._ranks.deferring():
-                chores.make_folder(self._run, os.fspath(path))
+                small_files.make_folder(self._run, os.fspath(path))
 
     def create(self, info: Any) -> None:
         """Comes after a barrier, and before the first file."""
@@ -59,10 +60,11 @@ class Save:
             self._spare = self._agree_on_a_spare()
         else:
             self._run.staged.flaw = "only some ranks run with suresave"
-            self._run.warn_once(
-                f"flaw {self._run.staged.flaw}",
+            events.warning(
+                "at-risk",
                 "Only some ranks run with suresave, so DeepSpeed's checkpoints are not protected "
                 "as a whole. Start `suresave run` on each node, or call install() on each rank.",
+                once=f"flaw {self._run.staged.flaw}",
             )
 
     def save(self, state_dict: Any, path: str) -> None:
@@ -96,7 +98,7 @@ class Save:
         moves_latest = self._writes_latest and (as_latest or self._latest_names_this_tag())
         if spare:
             with ranks.together():
-                chores.patiently(self._run, spare.path, spare.folder, spare.mark_whole)
+                small_files.patiently(self._run, spare.path, spare.folder, spare.mark_whole)
                 if moves_latest:
                     self._point_at(tag_of(self._tag, spare))
             with ranks.together(), self._naming_the_cause():
@@ -124,7 +126,7 @@ class Save:
         return os.path.join(self._folder, self._tag)
 
     def _naming_the_cause(self) -> AbstractContextManager[None]:
-        return chores.naming_the_cause(self._tag_folder, self._folder)
+        return small_files.naming_the_cause(self._tag_folder, self._folder)
 
     def _agree_on_a_spare(self) -> Spare | None:
         folder, ranks = self._tag_folder, self._ranks
@@ -150,16 +152,16 @@ class Save:
         (nbytes,) = self._ranks.total(own_bytes)
         needed = max(nbytes, old_bytes) + _BESIDE_THE_TENSORS_BYTES
         with self._ranks.together():
-            if self._writes_latest and space.shows_less_than(folder, needed):
+            if self._writes_latest and volumes.shows_less_than(folder, needed):
                 failed_saves.give_way(folder, needed)
-        free = space.free_bytes(folder)
+        free = volumes.free_bytes(folder)
         # If it does not fit in place either, the old one had better stay whole during the pause.
         is_hopeless = free is not None and nbytes > free + old_bytes
         cause = None
         if free is not None and free < needed:
             cause = "disk-full"
         # A quota shows only in a reservation, and the ranks' add up while they are all held.
-        with Replacement(targets.PathTarget(folder, temporaries.new_path(folder))) as probe:
+        with AtomicFile(targets.PathTarget(folder, temporary_files.new_path(folder))) as probe:
             try:
                 probe.reserve(own_bytes + _BESIDE_THE_TENSORS_BYTES)
             except OSError as error:
@@ -185,7 +187,7 @@ class Save:
 
     def _point_at(self, tag: str) -> None:
         path = os.path.join(self._folder, _LATEST)
-        chores.write_text(self._run, path, tag, locale.getpreferredencoding(False))
+        small_files.write_text(self._run, path, tag, locale.getpreferredencoding(False))
 
 
 def tag_of(tag: str, spare: Spare) -> str:

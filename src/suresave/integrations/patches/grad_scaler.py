@@ -7,10 +7,10 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from suresave import signals
-from suresave.integrations.patches.hooking import outside_compilation
-from suresave.integrations.run import Run
-from suresave.integrations.skips import SkipWatch
+from suresave import events, signals
+from suresave.policy.skipped_updates import SkipWatch
+from suresave.protection.hooking import outside_compilation
+from suresave.protection.protected_run import Run
 
 _watches: WeakKeyDictionary[Any, SkipWatch] = WeakKeyDictionary()
 
@@ -44,7 +44,11 @@ def _count(run: Run, scaler: Any) -> None:
                 _watches[scaler] = SkipWatch(run)
             _watches[scaler].after_update(overflows, lambda: private.scaler_scale(scaler))
     except Exception as error:
-        run.warn_once("no skip watch", f"Skipped updates cannot be counted ({error!r}).")
+        events.warning(
+            "internal-error",
+            f"Skipped updates cannot be counted ({error!r}).",
+            once="no skip watch",
+        )
 
 
 def _is_recording_a_graph(flag: Any) -> bool:

@@ -8,9 +8,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from suresave.integrations.patches import hooking
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.run import Run
+from suresave import events
+from suresave.protection import hooking
+from suresave.protection.hooking import Call
+from suresave.protection.protected_run import Run
 from suresave.storage import failed_saves
 
 _NAME = re.compile(r"checkpoint-(\d+)")
@@ -73,8 +74,10 @@ def _last_complete(run: Run, call: Call) -> Any:
     if newest is None or is_complete(newest):
         return newest
     if complete := next(filter(is_complete, checkpoints_in(call["folder"])), None):
-        run.warn_once(
-            f"incomplete {newest}", f"{newest} is incomplete. The last complete one is {complete}."
+        events.warning(
+            "passed-over",
+            f"{newest} is incomplete. The last complete one is {complete}.",
+            once=f"incomplete {newest}",
         )
         return complete
     # Scripts that have no Trainer call this too, and their folders never hold its state.

@@ -15,21 +15,23 @@ from typing import Any
 
 from suresave import signals
 from suresave.formats import keypaths
-from suresave.integrations import cues, rehearsal
 from suresave.integrations.patches import hf_folders
-from suresave.integrations.rehearsal import Files, Schedule, WillFail
-from suresave.integrations.run import Run
+from suresave.protection import trainer_rehearsal
+from suresave.protection.protected_run import Run
+from suresave.protection.trainer_rehearsal import Files, Schedule, WillFail
 from suresave.tensors import private, walking
 
 
 def on_event(run: Run, event: str, handler: Any, args: Any, state: Any) -> None:
     if event == "on_train_begin":
-        cues.dismiss(handler.optimizer)  # which Accelerate would rehearse, knowing less
-        rehearsal.announce(partial(_schedule, handler, args, state))
-    elif event == "on_step_end" and cues.is_due(handler, lambda: [handler.optimizer]):
+        trainer_rehearsal.dismiss(
+            handler.optimizer
+        )  # which Accelerate would rehearse, knowing less
+        trainer_rehearsal.announce(partial(_schedule, handler, args, state))
+    elif event == "on_step_end" and trainer_rehearsal.is_due(handler, lambda: [handler.optimizer]):
         has_own_engine = _has_deepspeed(handler)
         if not has_own_engine and args.device.type != "xla":
-            rehearsal.rehearse(run, lambda: _files(handler, args))
+            trainer_rehearsal.rehearse(run, lambda: _files(handler, args))
         _check_json(run, args, lambda: _saved_state(handler, state))
     elif event == "on_log":  # a metric may come for the first time at any step
         _check_json(run, args, lambda: {"log_history": state.log_history[-1:]})
@@ -48,7 +50,7 @@ def _check_json(run: Run, args: Any, collect: Callable[[], dict[str, Any]]) -> N
         if args.save_strategy != "no" and (found := _not_json(collect(), [])):
             keys, value = found
             kind = f"{type(value).__module__}.{type(value).__qualname__}"
-            rehearsal.warn_of_failure(
+            trainer_rehearsal.warn_of_failure(
                 run,
                 f"trainer_state.json cannot hold {keypaths.spell(keys)} ({kind}), which is not "
                 "JSON.\nMake it a plain value, as with float().",
@@ -71,8 +73,8 @@ def _files(handler: Any, args: Any) -> Files:
     model = private.unwrapped(handler.model)
     rest = {"args": args, "scheduler": handler.lr_scheduler and handler.lr_scheduler.state_dict()}
     optimizers = [] if args.save_only_model else [handler.optimizer]
-    files = rehearsal.files_of([model], optimizers, rest)
-    if rehearsal.is_sharded(model):
+    files = trainer_rehearsal.files_of([model], optimizers, rest)
+    if trainer_rehearsal.is_sharded(model):
         return files
     weights, *others = files.once
     assert isinstance(weights, dict)

@@ -8,11 +8,12 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from suresave import events
 from suresave.distributed.team import ranks_named
-from suresave.integrations import staging
-from suresave.integrations.patches import hf_folders, hf_rehearsal, hooking
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.run import Run
+from suresave.integrations.patches import hf_folders, hf_rehearsal
+from suresave.protection import folder_saves, hooking
+from suresave.protection.hooking import Call
+from suresave.protection.protected_run import Run
 from suresave.storage import folders
 
 _after_commit: ContextVar[list[tuple[str, Callable[[], object]]] | None] = ContextVar(
@@ -45,7 +46,7 @@ def _save(run: Run, call: Call) -> Any:
     trainer = call["self"]
     ranks, home = trainer.args.world_size, os.fspath(trainer._get_output_dir(trial=call["trial"]))
     target = os.path.join(home, f"checkpoint-{trainer.state.global_step}")
-    why = staging.why_not(ranks, trainer.args.device, [trainer.model_wrapped])
+    why = folder_saves.why_not(ranks, trainer.args.device, [trainer.model_wrapped])
     _find_earlier_best(trainer.state, home)
     run.housekeeper.best_sources["hf"] = partial(_best, trainer.state, home)
     best, later = trainer.state.best_model_checkpoint, list[tuple[str, Callable[[], object]]]()
@@ -53,7 +54,7 @@ def _save(run: Run, call: Call) -> Any:
     token = _after_commit.set(later)
     try:
         with (
-            staging.staged(run, target, [home], ranks, all_write=True, **options) as folder,
+            folder_saves.staged(run, target, [home], ranks, all_write=True, **options) as folder,
             _replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(folder.path)),
             _put_off(run, trainer, "_push_from_checkpoint"),
             _put_off(run, trainer, "_rotate_checkpoints"),
@@ -78,10 +79,11 @@ def _may_rotate(run: Run, target: str, absent_ranks: list[int]) -> bool:
     global _was_partial
     was_partial, _was_partial = _was_partial, bool(absent_ranks)
     if absent_ranks and not was_partial:
-        run.warn_once(
-            "partial",
+        events.warning(
+            "retention",
             f"{target} lacks the files of {ranks_named(absent_ranks)}, which took no part in that "
             "save. No older checkpoint is deleted for it.",
+            once="partial",
         )
     return was_partial or not absent_ranks
 
@@ -155,12 +157,12 @@ def _save_model(run: Run, call: Call) -> Any:
     if getattr(trainer, "is_distributed_loading_by_transformers", False):
         return call.proceed()  # a collective, which one rank cannot repeat
     folder = os.fspath(call["output_dir"] or trainer.args.output_dir)
-    return staging.with_room(run, folder, call.proceed)
+    return folder_saves.with_room(run, folder, call.proceed)
 
 
 def _save_state(run: Run, call: Call) -> Any:
     _name_the_best(run, call["self"])
-    return staging.with_room(run, os.fspath(call["json_path"]), call.proceed)
+    return folder_saves.with_room(run, os.fspath(call["json_path"]), call.proceed)
 
 
 def _on_event(run: Run, call: Call) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 from weakref import WeakSet
 
 from suresave.errors import CheckpointError, UnpicklableError
-from suresave.integrations import cues, lightning_paths, rehearsal
-from suresave.integrations.patches import hooking, redirecting
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.run import Run
+from suresave.integrations import lightning_paths
+from suresave.protection import file_saves, hooking, trainer_rehearsal
+from suresave.protection.hooking import Call
+from suresave.protection.protected_run import Run
 
 # The others rehearse through their own engine, as DeepSpeed does, or hold no ordinary tensors.
 _REHEARSED_STRATEGIES = {
@@ -57,7 +57,7 @@ def _save(run: Run, call: Call) -> None:
     if path is None:
         return call.proceed()  # type: ignore[no-any-return]
     try:
-        redirecting.save_state(
+        file_saves.save_state(
             run,
             call["checkpoint"],
             lightning_paths.target(path),
@@ -82,10 +82,10 @@ def _step(run: Run, call: Call) -> Any:
 
 
 def _rehearse_if_due(run: Run, strategy: object) -> None:
-    if cues.is_due(strategy, lambda: _optimizers) and can_rehearse(strategy):
-        rehearsal.rehearse(run, _files, rehearsal.Schedule)
+    if trainer_rehearsal.is_due(strategy, lambda: _optimizers) and can_rehearse(strategy):
+        trainer_rehearsal.rehearse(run, _files, trainer_rehearsal.Schedule)
 
 
-def _files() -> rehearsal.Files:
-    files = rehearsal.files_of(_models, _optimizers)
-    return rehearsal.Files(files.once, files.on_each_rank, files.caveat or _CAVEAT)
+def _files() -> trainer_rehearsal.Files:
+    files = trainer_rehearsal.files_of(_models, _optimizers)
+    return trainer_rehearsal.Files(files.once, files.on_each_rank, files.caveat or _CAVEAT)

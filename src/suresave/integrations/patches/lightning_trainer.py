@@ -6,11 +6,12 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from suresave.integrations import cues, lightning_paths, pointers, rehearsal
-from suresave.integrations.patches import hooking, lightning_fabric
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.rehearsal import Files, Schedule
-from suresave.integrations.run import Run
+from suresave.integrations import lightning_paths
+from suresave.integrations.patches import lightning_fabric
+from suresave.protection import hooking, small_files, trainer_rehearsal
+from suresave.protection.hooking import Call
+from suresave.protection.protected_run import Run
+from suresave.protection.trainer_rehearsal import Files, Schedule
 
 _SETTING = "save_top_k of ModelCheckpoint"
 _CAVEAT = "That leaves out what on_save_checkpoint changes."
@@ -43,7 +44,7 @@ def _link(run: Run, call: Call) -> None:
         and os.path.isfile(source)
         and not os.path.isdir(pointer)
     ):
-        pointers.link(run, source, pointer)
+        small_files.link(run, source, pointer)
         trainer.strategy.barrier()  # which the other ranks have entered
     else:
         call.proceed()
@@ -56,13 +57,15 @@ def _advance(run: Run, call: Call) -> Any:
     # The learning rate finder fits the same Trainer first, without its callbacks.
     owner = next(iter(_savers(trainer)), trainer)
     if not lightning_fabric.can_rehearse(trainer.strategy):
-        if cues.is_due(owner, list):
-            rehearsal.announce(lambda: _schedule(trainer))
+        if trainer_rehearsal.is_due(owner, list):
+            trainer_rehearsal.announce(lambda: _schedule(trainer))
         return call.proceed()
     updates = trainer.global_step
     result = call.proceed()
-    if trainer.global_step > updates and cues.is_due(owner, lambda: trainer.optimizers):
-        rehearsal.rehearse(run, lambda: _files(trainer), lambda: _schedule(trainer))
+    if trainer.global_step > updates and trainer_rehearsal.is_due(
+        owner, lambda: trainer.optimizers
+    ):
+        trainer_rehearsal.rehearse(run, lambda: _files(trainer), lambda: _schedule(trainer))
     return result
 
 
@@ -95,7 +98,7 @@ def _files(trainer: Any) -> Files:
         for hook in hooks
     )
     keys = "state_dict", "optimizer_states"
-    return rehearsal.one_file(model, optimizers, keys, rest, _CAVEAT if is_edited else "")
+    return trainer_rehearsal.one_file(model, optimizers, keys, rest, _CAVEAT if is_edited else "")
 
 
 def _schedule(trainer: Any) -> Schedule:

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from suresave.integrations import cues, pointers, rehearsal
-from suresave.integrations.patches import hooking, mmengine_runner, redirecting
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.rehearsal import Files, Schedule
-from suresave.integrations.run import Run
+from suresave.integrations.patches import mmengine_runner
+from suresave.protection import file_saves, hooking, small_files, trainer_rehearsal
+from suresave.protection.hooking import Call
+from suresave.protection.protected_run import Run
+from suresave.protection.trainer_rehearsal import Files, Schedule
 
 _POINTER = "latest.pth"
 
@@ -72,7 +72,7 @@ def _save(run: Run, call: Call) -> None:
         (state,) = fetched.args
     finally:
         _is_fetching.reset(token)
-    redirecting.save_state(run, state, path, lambda to: call.proceed(filename=to))
+    file_saves.save_state(run, state, path, lambda to: call.proceed(filename=to))
 
 
 def _save_and_link(run: Run, counter: str, call: Call) -> None:
@@ -83,14 +83,18 @@ def _save_and_link(run: Run, counter: str, call: Call) -> None:
     call.proceed(create_symlink=False)
     name = call["filename_tmpl"].format(getattr(call["self"], counter) + 1)
     if name != _POINTER:
-        point = pointers.copy if platform.system() == "Windows" else pointers.link  # as mmcv does
+        point = (
+            small_files.copy if platform.system() == "Windows" else small_files.link
+        )  # as mmcv does
         point(run, os.path.join(folder, name), os.path.join(folder, _POINTER))
 
 
 def _after_step(run: Run, call: Call) -> Any:
     hook, runner = call["self"], call["runner"]
-    if cues.is_due(hook, lambda: _optimizers(runner)):
-        rehearsal.rehearse(run, lambda: _files(hook, runner), lambda: _schedule(hook, runner))
+    if trainer_rehearsal.is_due(hook, lambda: _optimizers(runner)):
+        trainer_rehearsal.rehearse(
+            run, lambda: _files(hook, runner), lambda: _schedule(hook, runner)
+        )
     return call.proceed()
 
 
@@ -102,7 +106,7 @@ def _optimizers(runner: Any) -> list[Any]:
 def _files(hook: Any, runner: Any) -> Files:
     optimizers = _optimizers(runner) if hook.save_optimizer else []
     keys = "state_dict", "optimizer"
-    return rehearsal.one_file(runner.model, optimizers, keys, {"meta": runner.meta}, "")
+    return trainer_rehearsal.one_file(runner.model, optimizers, keys, {"meta": runner.meta}, "")
 
 
 def _schedule(hook: Any, runner: Any) -> Schedule:

@@ -9,11 +9,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from suresave.integrations import chores, cues, rehearsal, retiring
-from suresave.integrations.patches import hooking, redirecting
-from suresave.integrations.patches.hooking import Call
-from suresave.integrations.rehearsal import Files, Schedule
-from suresave.integrations.run import Run
+from suresave.protection import file_saves, hooking, retiring, small_files, trainer_rehearsal
+from suresave.protection.hooking import Call
+from suresave.protection.protected_run import Run
+from suresave.protection.trainer_rehearsal import Files, Schedule
 from suresave.storage import targets
 
 _POINTER = "last_checkpoint"
@@ -86,7 +85,7 @@ def _save(run: Run, call: Call) -> None:
     if not is_local(path, *arguments) or None not in arguments:
         call.proceed()
         return
-    redirecting.save_state(run, call["checkpoint"], path, lambda to: call.proceed(filename=to))
+    file_saves.save_state(run, call["checkpoint"], path, lambda to: call.proceed(filename=to))
 
 
 def _open(run: Run, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +104,7 @@ class _Pointer(io.StringIO):
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         if kind is None:
             encoding = locale.getpreferredencoding(False)
-            chores.write_text(self._run, self._path, self.getvalue(), encoding)
+            small_files.write_text(self._run, self._path, self.getvalue(), encoding)
 
 
 def _after_step(run: Run, call: Call) -> Any:
@@ -115,10 +114,10 @@ def _after_step(run: Run, call: Call) -> Any:
         return schedule_of(hook, (runner.epoch, runner.max_epochs), (runner.iter, runner.max_iters))
 
     if type(getattr(runner, "strategy", None)).__name__ in _OWN_ENGINES:
-        if cues.is_due(hook, list):
-            rehearsal.announce(schedule)
-    elif cues.is_due(hook, lambda: _optimizers(runner)):
-        rehearsal.rehearse(run, lambda: _files(hook, runner), schedule)
+        if trainer_rehearsal.is_due(hook, list):
+            trainer_rehearsal.announce(schedule)
+    elif trainer_rehearsal.is_due(hook, lambda: _optimizers(runner)):
+        trainer_rehearsal.rehearse(run, lambda: _files(hook, runner), schedule)
     return call.proceed()
 
 
@@ -138,4 +137,6 @@ def _files(hook: Any, runner: Any) -> Files:
     editors = {other.before_save_checkpoint.__qualname__.split(".")[0] for other in runner.hooks}
     caveat = _CAVEAT if editors - {"Hook", "RuntimeInfoHook"} else ""
     optimizers = _optimizers(runner) if hook.save_optimizer else []
-    return rehearsal.one_file(runner.model, optimizers, ("state_dict", "optimizer"), rest, caveat)
+    return trainer_rehearsal.one_file(
+        runner.model, optimizers, ("state_dict", "optimizer"), rest, caveat
+    )

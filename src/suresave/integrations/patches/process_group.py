@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from suresave.distributed.guard import switch
-from suresave.integrations.run import Run
+from suresave.protection.protected_run import Run
 
 
 def patch(module: ModuleType, run: Run) -> None:

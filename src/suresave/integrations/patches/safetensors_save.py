@@ -5,8 +5,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from suresave.integrations.patches import hooking
-from suresave.integrations.run import Run
+from suresave.protection import hooking
+from suresave.protection.protected_run import Run
 
 _RENAMES_FROM = (0, 8)
 
@@ -18,8 +18,8 @@ def patch(module: ModuleType, run: Run) -> None:
     def save_file(
         tensors: Any, filename: Any, metadata: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        from suresave.integrations.patches import redirecting
-        from suresave.integrations.stock_saves import Save, Unprotectable
+        from suresave.protection import file_saves
+        from suresave.protection.file_saves import Save, Unprotectable
         from suresave.storage import targets
         from suresave.tensors.flat_files import prepare_safetensors
         from suresave.tensors.planning import Prepared
@@ -37,6 +37,6 @@ def patch(module: ModuleType, run: Run) -> None:
             return save_to(filename)
         error = getattr(sys.modules["safetensors"], "SafetensorError", OSError)
         renames = hooking.release_of(module) >= _RENAMES_FROM
-        return redirecting.redirect(run, Save(filename, tensors, prepare, save_to, error, renames))
+        return file_saves.redirect(run, Save(filename, tensors, prepare, save_to, error, renames))
 
     hooking.rebind(stock, save_file)

@@ -16,8 +16,8 @@ from typing import Any
 
 from suresave.formats.identify import HEAD_BYTES, is_torch_archive
 from suresave.integrations.patches import crashes
-from suresave.integrations.patches.hooking import rebind, untraced
-from suresave.integrations.run import Run
+from suresave.protection.hooking import rebind, untraced
+from suresave.protection.protected_run import Run
 
 
 def patch(torch: ModuleType, run: Run) -> None:
@@ -57,8 +57,8 @@ def _alias_builtin(stock: Callable[..., Any], alias: Callable[..., Any]) -> None
 
 
 def _save(run: Run, stock: Callable[..., Any], call: inspect.BoundArguments, caller: str) -> Any:
-    from suresave.integrations.patches import redirecting
-    from suresave.integrations.stock_saves import Save, Unprotectable
+    from suresave.protection import file_saves
+    from suresave.protection.file_saves import Save, Unprotectable
     from suresave.tensors import planning, private, walking
 
     (_, state), (f_name, f), *options = call.arguments.items()
@@ -81,7 +81,7 @@ def _save(run: Run, stock: Callable[..., Any], call: inspect.BoundArguments, cal
         call.arguments[f_name] = target
         return stock(*call.args, **call.kwargs)
 
-    return redirecting.redirect(run, Save(f, state, prepare, save_to, stock_opens_first=True))
+    return file_saves.redirect(run, Save(f, state, prepare, save_to, stock_opens_first=True))
 
 
 def _patch_write_bytes(run: Run) -> None:
@@ -94,14 +94,14 @@ def _patch_write_bytes(run: Run) -> None:
         if is_local and view.c_contiguous and view.nbytes:
             view = view.cast("B")
             if is_torch_archive(bytes(view[:HEAD_BYTES])):
-                from suresave.integrations.patches import redirecting
-                from suresave.integrations.stock_saves import Save
+                from suresave.protection import file_saves
+                from suresave.protection.file_saves import Save
                 from suresave.tensors.flat_files import prepare_bytes
 
                 def save_to(path: Any) -> int:
                     return stock(pathlib.Path(path), data)
 
-                redirecting.redirect(run, Save(self, None, lambda _: prepare_bytes(view), save_to))
+                file_saves.redirect(run, Save(self, None, lambda _: prepare_bytes(view), save_to))
                 return view.nbytes
         return stock(self, data)
 

@@ -1,0 +1,255 @@
+"""Finds the newest checkpoint that is whole and finite on every rank, and restores it."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from suresave import events, loading, phrasing
+from suresave.checkpointer import conversion
+from suresave.checkpointer.directory import Folder
+from suresave.checkpointer.entries import Entry
+from suresave.checkpointer.rollback import Backup
+from suresave.distributed.team import Team
+from suresave.errors import SUMMARIES, BadFileError, Cause, CheckpointError
+from suresave.formats import keypaths
+from suresave.formats.checkpoint import Checkpoint
+from suresave.formats.labels import FRAME_FILE, OWN_KEY, Label, NewerRelease, resume_order
+from suresave.storage import faults
+from suresave.tensors import random_state
+
+# What says something about the file. Anything else, such as a lack of memory or a dropped mount,
+# is no reason to throw the newest checkpoint's work away.
+_DAMAGE: tuple[Cause, ...] = (
+    "truncated-file", "corrupt-file", "incomplete-directory", "not-a-checkpoint", "hollow-tensor",
+    "non-finite",
+)  # fmt: skip
+
+
+def resume(
+    entries: Sequence[Entry], folder: Folder, team: Team, *, interrupted: bool
+) -> Label | None:
+    """Call it on every rank. None if the folder holds no checkpoints."""
+
+    def list_candidates(_: object) -> list[Checkpoint]:
+        folder.refresh()
+        return resume_order(folder.checkpoints, interrupted=interrupted)
+
+    candidates = team.all_decide("resume", lambda: None, list_candidates)
+    failures: list[tuple[Checkpoint, CheckpointError]] = []
+    for candidate in candidates:
+        reading = _Reading(candidate, entries, team)
+        try:
+            team.all_decide("resume", reading.read, lambda _: None)
+        except CheckpointError as error:
+            if error.cause not in _DAMAGE or isinstance(error, NewerRelease):
+                raise
+            failures.append((candidate, error))
+            if error.cause != "non-finite":
+                folder.passed_over.add(candidate.path)
+            if team.rank == 0:
+                words = f"Passing over {candidate.path}: {_reason(error)}"
+                events.warning("passed-over", words, path=candidate.path, cause=error.cause)
+            continue
+        backup = Backup()
+        try:
+            team.all_decide("resume", functools.partial(reading.restore, backup), lambda _: None)
+        except CheckpointError as error:
+            changed = phrasing.listing(backup.put_back())
+            fate = f"{changed} may be partly restored." if changed else "Nothing was restored."
+            error.args = (f"{error}\n{fate}",)
+            raise
+        if team.rank == 0:
+            _announce(candidate, candidates, reading.remarks)
+        return candidate.label
+    if failures:
+        reasons = [f"{os.path.basename(c.path)}: {_reason(error)}" for c, error in failures[:5]]
+        raise CheckpointError(
+            failures[0][1].cause,
+            f"Cannot resume from {folder.path}: it holds checkpoints, but none is usable.\n"
+            + "\n".join(reasons)
+            + "\n`suresave salvage` recovers what is left of a damaged file. To start from step "
+            "0, choose another folder or move these away.",
+        )
+    return None
+
+
+def _reason(error: CheckpointError) -> str:
+    lines = str(error).splitlines()
+    return " ".join(lines[:2]) if lines[0].startswith(("Cannot load", "On rank")) else lines[0]
+
+
+def _announce(taken: Checkpoint, candidates: Sequence[Checkpoint], remarks: Sequence[str]) -> None:
+    assert taken.label is not None
+    events.info("resumed", f"Resumed from {taken.path} at step {taken.label.step:,}.")
+    for remark in remarks:
+        events.warning("remark", remark)
+    if taken.interrupted:
+        events.warning(
+            "remark",
+            f"It was saved when {taken.label.interrupted} ended the run, maybe in mid-step, so a "
+            "batch may be skipped or repeated.",
+        )
+    for other in candidates:
+        if other.interrupted and other.label and other.label.sequence > taken.label.sequence:
+            events.warning(
+                "remark",
+                f"{other.path} is newer, but was saved when {other.label.interrupted} ended the "
+                "run. resume(interrupted=True) takes it.",
+            )
+
+
+class _Reading:
+    """One rank's attempt at one checkpoint. Only `restore` changes anything."""
+
+    def __init__(self, checkpoint: Checkpoint, entries: Sequence[Entry], team: Team) -> None:
+        self._checkpoint = checkpoint
+        self._entries = entries
+        self._team = team
+        self._state: dict[str, Any] = {}
+        self._shards: Any = None
+        self.remarks: list[str] = []
+
+    def read(self) -> None:
+        path, label, problem = (
+            self._checkpoint.path,
+            self._checkpoint.label,
+            self._checkpoint.problem,
+        )
+        if isinstance(problem, NewerRelease):
+            raise NewerRelease(problem.cause, f"Cannot resume from {path}.\n{problem}")
+        if isinstance(problem, CheckpointError):
+            raise type(problem)(
+                problem.cause, f"Cannot load {path}: {SUMMARIES[problem.cause]}.\n{problem}"
+            )
+        if problem is not None:
+            raise faults.as_checkpoint_error(
+                problem, f"Cannot load {path}: {problem.strerror}.", path
+            )
+        assert label is not None
+        if label.non_finite:
+            names = phrasing.listing(label.non_finite)
+            raise CheckpointError(
+                "non-finite", f"{names} had NaN or infinite values when it was saved."
+            )
+        if self._checkpoint.is_sharded:
+            self._read_frame(path)
+        else:
+            self._state = loading.load(path, "cpu")
+        self._check_fit()
+
+    def _read_frame(self, path: str) -> None:
+        from suresave.distributed.dcp_reader import ShardReader
+
+        if not os.path.exists(frame := os.path.join(path, FRAME_FILE)):
+            raise BadFileError("incomplete-directory", f"It has no {FRAME_FILE}.")
+        self._state = loading.load(frame, "cpu")
+        self._shards = ShardReader(path, self._state[OWN_KEY]["metadata_crc"])
+        self._shards.verify(self._team.rank, self._team.size)
+        for keys, name in self._state[OWN_KEY]["tensors"]:
+            shape, dtype = self._shards.shape_and_dtype(name)
+            stand_in = torch.empty(shape, dtype=dtype, device="meta")
+            conversion.replace_at(self._state, keys, lambda _, new=stand_in: new)  # type: ignore[misc]
+
+    def _check_fit(self) -> None:
+        names = [entry.name for entry in self._entries]
+        misfits = [
+            f"the checkpoint has no entry {name!r}" for name in names if name not in self._state
+        ]
+        state = self._state | self._mine()["entries"]
+        kinds = self._state[OWN_KEY].get("optimizers", {})
+        for entry in self._entries:
+            if entry.name in state:
+                misfits += entry.misfits(state[entry.name], kinds.get(entry.name))
+        if misfits:
+            raise self._mismatch("\n".join(misfits) + "\nNothing was restored.")
+        if unused := [name for name in self._state if name not in (*names, OWN_KEY)]:
+            self.remarks.append(
+                f"It also holds {phrasing.listing(unused)}, which the state does not name."
+            )
+
+    def _mine(self) -> dict[str, Any]:
+        """What this rank had of its own. With another number of ranks, that means nothing."""
+        ranks = self._state[OWN_KEY]["ranks"]
+        mine = ranks[self._team.rank] if len(ranks) == self._team.size else {}
+        return {"entries": {}, "patches": {}, "notes": {}, **mine}
+
+    def restore(self, backup: Backup) -> None:
+        mine, own, team = self._mine(), self._state.pop(OWN_KEY), self._team
+        ranks = own["ranks"]
+        is_same_team = len(ranks) == team.size
+        notes = {**own["notes"], **mine["notes"]}
+        # Loaders come last: starting one forks workers, which should see the restored state.
+        for entry in sorted(self._entries, key=lambda entry: entry.is_data):
+            if entry.is_data and not is_same_team:
+                continue
+            backup.take(entry)
+            live = functools.cache(entry.capture)
+            try:
+                saved = self._state.pop(entry.name)
+                if entry.name in mine["entries"]:
+                    saved = mine["entries"][entry.name]
+                elif self._shards is not None:
+                    saved = self._with_tensors(entry, saved, own["tensors"], live)
+                for path, part in mine["patches"].get(entry.name, ()):
+                    saved = conversion.replace_at(saved, path, lambda _, new=part: new)  # type: ignore[misc]
+                saved = conversion.rebuild(saved, notes.get(entry.name, ()), live)
+                self.remarks += entry.remarks(saved)
+                entry.restore(saved)
+            except CheckpointError:
+                raise
+            except Exception as error:
+                if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+                    cause: Cause = (
+                        "host-memory" if isinstance(error, MemoryError) else "device-memory"
+                    )
+                    raise CheckpointError(cause, f"Cannot restore {entry.name}: {error}") from error
+                why = f"{entry.name}.load_state_dict() raised {type(error).__name__}: {error}"
+                raise self._mismatch(why) from error
+        left_out = [
+            keypaths.spell([name, *path])
+            for name, found in notes.items()
+            for path, kind, *_ in found
+            if kind == "dropped"
+        ]
+        if left_out:
+            self.remarks.append(
+                f"{phrasing.listing(left_out)} could not be saved, and keeps its present value."
+            )
+        if team.rank < len(ranks):
+            theirs = ranks[team.rank]
+            random_notes = {**own["notes"], **theirs["notes"]}.get(OWN_KEY, ())
+            random_state.restore(conversion.rebuild(theirs["random"], random_notes, dict))
+        if not is_same_team:
+            self.remarks.append(
+                f"It holds the data positions of {phrasing.count(len(ranks), 'rank')}, and there "
+                f"are {team.size} now. All else is restored, but the data starts afresh."
+            )
+            differing = {
+                name for each in ranks for name in (*each["entries"], *each.get("patches", ()))
+            }
+            if names := [e.name for e in self._entries if e.name in differing and not e.is_data]:
+                self.remarks.append(
+                    f"The ranks differed in {phrasing.listing(names)}. All get rank 0's now."
+                )
+
+    def _with_tensors(self, entry: Entry, saved: Any, tensors: Any, live: Callable[[], Any]) -> Any:
+        targets = {}
+        for (name, *keys), item in tensors:
+            if name == entry.name:
+                shape, dtype = self._shards.shape_and_dtype(item)
+                target = entry.shard_target(tuple(keys), shape, dtype, live())
+                if target is None:
+                    target = torch.empty(shape, dtype=dtype, device="cpu")
+                targets[item] = target
+                saved = conversion.replace_at(saved, tuple(keys), lambda _, new=target: new)  # type: ignore[misc]
+        self._shards.read_into(targets)
+        return saved
+
+    def _mismatch(self, why: str) -> CheckpointError:
+        path = self._checkpoint.path
+        return CheckpointError(
+            "key-mismatch", f"Cannot resume from {path}: {SUMMARIES['key-mismatch']}.\n{why}"
+        )

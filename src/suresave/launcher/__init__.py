@@ -1,0 +1,1 @@
+"""Starts a trainer, supervises it, and ends as it did."""

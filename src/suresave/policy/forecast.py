@@ -1,0 +1,49 @@
+"""Whether what `keep` retains will fit the disk. A pure function of a few numbers."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from suresave import phrasing
+from suresave.policy.retention import Best, Every, Last, Rule
+
+
+class Forecast(NamedTuple):
+    fits: bool
+    text: str
+
+
+def forecast(
+    nbytes: int,
+    rules: Sequence[Rule],
+    every_steps: int | None,
+    total_steps: int | None,
+    room_bytes: int | None,
+) -> Forecast:
+    """`room_bytes` is the free space plus what the folder's checkpoints take already."""
+    count = max((rule.n for rule in rules if isinstance(rule, Last)), default=1)
+    count += sum(rule.n for rule in rules if isinstance(rule, Best))
+    count += 1  # the new one is whole before an old one goes
+    strides = [math.lcm(r.steps, every_steps or 1) for r in rules if isinstance(r, Every)]
+    if total_steps is not None:
+        coarse = {s for s in strides if not any(s % other == 0 and s != other for other in strides)}
+        count += sum(total_steps // stride for stride in coarse)
+        if every_steps is not None:
+            count = min(count, -(-total_steps // every_steps))
+    text = f"A checkpoint takes {phrasing.size(nbytes)}. "
+    text += "At most" if total_steps is not None or not strides else "At first"
+    text += f" {count:,} will exist at a time ({phrasing.size(count * nbytes)})"
+    if room_bytes is None:
+        return Forecast(True, f"{text}; the disk does not say how much is free.")
+    room = phrasing.size(room_bytes)
+    if count * nbytes > room_bytes:
+        return Forecast(
+            False,
+            f"{text}, which does not fit the disk: its {room} hold {room_bytes // nbytes:,}. Keep "
+            f"fewer, or free {phrasing.size(count * nbytes - room_bytes)}.",
+        )
+    text += f", which fits the disk ({room})."
+    if strides and total_steps is None:
+        last_step = (room_bytes // nbytes - count + 1) * min(strides)
+        text += f" With Every, it will be full at about step {last_step:,}."
+    return Forecast(True, text)

@@ -1,0 +1,166 @@
+"""When skipped updates are worth a warning, and its words."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from suresave import events
+from suresave.checkpointer.entries import Entry, OptimizerEntry
+from suresave.protection.protected_run import Run
+from suresave.tensors import private
+
+STEPS_BETWEEN_LOOKS = 25
+# A loss scale's warm-up skips one step for each halving: at most 32, from the highest start in use.
+WINDOW_STEPS = 50
+_NEARLY_ALL = 0.9
+_PROBED_VALUES = 64
+
+
+def is_stall(skipped_in_window: int) -> bool:
+    return skipped_in_window >= _NEARLY_ALL * WINDOW_STEPS
+
+
+def stall_warning(step: int, skipped: int, scale: float | None) -> str:
+    scale_note = "" if scale is None else f" The loss scale is down to {scale:.3g}."
+    return (
+        f"Step {step:,}: {skipped} of the last {WINDOW_STEPS} updates were skipped, so the model "
+        f"is not learning.{scale_note} Gradients that overflow in fp16 cause this: try bf16, or "
+        "look for a loss that is NaN."
+    )
+
+
+class SkipWatch:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._steps = 0
+        self._unread: list[Sequence[Any]] = []
+        self._window: deque[bool] = deque(maxlen=WINDOW_STEPS)
+        self._is_stalled = False
+
+    def after_update(
+        self, overflows: Sequence[Any], scale: Callable[[], float | None], step: int | None = None
+    ) -> None:
+        """The update was skipped if any of `overflows` is true.
+
+        They may be tensors on a device. Reading those waits for it, so they are read only now and
+        then, as is `scale`. Without `step`, the calls are counted.
+        """
+        self._steps += 1
+        self._unread.append(overflows)
+        if len(self._unread) < STEPS_BETWEEN_LOOKS:
+            return
+        unread, self._unread = self._unread, []
+        self._window.extend(map(any, unread))
+        skipped = sum(self._window)
+        was_stalled, self._is_stalled = self._is_stalled, is_stall(skipped)
+        if self._is_stalled and not was_stalled:
+            step = self._steps if step is None else step
+            events.warning(
+                "not-learning", stall_warning(step, skipped, scale()), once=f"stall {step}"
+            )
+
+
+class Look(NamedTuple):
+    scale: float | None  # the loss scale
+    update_counts: list[float | None]  # for each optimizer, where its state counts them
+    weights: list[int]  # digests of a few values, for the optimizers that do not
+
+
+def skipped_between(before: Look, after: Look, backoff: float) -> int:
+    """How many of a window's updates were skipped, as far as can be told."""
+    by_scale = 0.0
+    if before.scale is not None and after.scale is not None:
+        if not after.scale > 1e-30:  # it has halved all the way, and cannot recover
+            return WINDOW_STEPS
+        by_scale = math.log(after.scale / max(before.scale, 1e-30), backoff)
+    counted = [
+        new - (old or 0)
+        for old, new in zip(before.update_counts, after.update_counts, strict=True)
+        if new is not None
+    ]
+    is_frozen = before.weights == after.weights
+    by_count = WINDOW_STEPS - max(counted) if counted else WINDOW_STEPS * is_frozen
+    if counted and after.weights and not is_frozen:  # another optimizer is at work
+        by_count = 0
+    return min(WINDOW_STEPS, round(max(by_scale, by_count)))
+
+
+class UpdateWatch:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._optimizers = [entry for entry in entries if isinstance(entry, OptimizerEntry)]
+        scalers = (e.value for e in entries if isinstance(e.value, torch.amp.GradScaler))
+        self._scaler = next((scaler for scaler in scalers if scaler.is_enabled()), None)
+        self._looks: deque[Look] = deque(maxlen=WINDOW_STEPS // STEPS_BETWEEN_LOOKS + 1)
+        self._calls = 0
+        self._calls_without_rate = 0
+        self._is_stalled = False
+
+    def after_step(self, step: int) -> None:
+        if not self._optimizers and self._scaler is None:
+            return
+        is_look = self._calls % STEPS_BETWEEN_LOOKS == 0
+        self._calls += 1
+        self._calls_without_rate = 0 if self._has_rate(is_look) else self._calls_without_rate + 1
+        if self._calls_without_rate == WINDOW_STEPS:
+            events.warning(
+                "not-learning",
+                f"Step {step:,}: the learning rate has been 0 for {WINDOW_STEPS} steps, so the "
+                "model is not learning. Check the scheduler's number of steps.",
+            )
+        if is_look:
+            self._look(step)
+
+    def _has_rate(self, may_wait: bool) -> bool:
+        for entry in self._optimizers:
+            for group in entry.value.param_groups:
+                rate = group.get("lr")
+                if isinstance(rate, torch.Tensor) and not (may_wait or rate.is_cpu):
+                    if not self._calls_without_rate:  # as it was at the last look
+                        return True
+                elif rate is None or rate != 0:
+                    return True
+        return not self._optimizers
+
+    def _look(self, step: int) -> None:
+        counts = [_update_count(entry) for entry in self._optimizers]
+        uncounted = [e for e, count in zip(self._optimizers, counts, strict=True) if count is None]
+        scale = None if self._scaler is None else private.scaler_scale(self._scaler)
+        self._looks.append(Look(scale, counts, [p for entry in uncounted for p in _probes(entry)]))
+        if len(self._looks) != self._looks.maxlen:
+            return
+        before, after = self._looks[0], self._looks[-1]
+        if not (after.weights or any(count is not None for count in counts)):
+            after = after._replace(weights=[0])  # with nothing to compare, nothing is frozen
+        backoff = 0.5 if self._scaler is None else self._scaler.get_backoff_factor()
+        skipped = skipped_between(before, after, backoff)
+        was_stalled, self._is_stalled = self._is_stalled, is_stall(skipped)
+        if self._is_stalled and not was_stalled and self._calls_without_rate < WINDOW_STEPS:
+            events.warning("not-learning", stall_warning(step, skipped, scale))
+
+
+def _spread(items: Sequence[Any]) -> list[Any]:
+    return [items[index] for index in {0, len(items) // 2, len(items) - 1}] if items else []
+
+
+def _update_count(entry: OptimizerEntry) -> float | None:
+    states = _spread(list(entry.value.state.values()))
+    counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
+    return max((float(private.local_tensor(count)) for count in counts), default=None)
+
+
+def _probes(entry: OptimizerEntry) -> list[int]:
+    trained = [parameter for parameter in entry.parameters if parameter.requires_grad]
+    probes = []
+    for parameter in _spread(trained):
+        local = private.local_tensor(parameter).detach()
+        if (
+            type(local) is torch.Tensor
+            and local.is_contiguous()
+            and local.untyped_storage().nbytes()
+        ):
+            values = local.view(-1)[:: max(1, local.numel() // _PROBED_VALUES)]
+            probes.append(hash(tuple(values.tolist())))
+    return probes

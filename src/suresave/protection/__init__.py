@@ -1,0 +1,1 @@
+"""What happens inside a trainer's process under `suresave run` or `install()`."""

@@ -1,0 +1,123 @@
+"""What happened in a run, as JSON lines in the user's state folder. It outlasts the run.
+
+Every process appends its own events, so a kill of any or all of them loses none. It holds no
+secrets: no message, as one may quote an exception, and of the rest only the fields named here.
+Nothing here raises for a journal that cannot be written.
+"""
+
+import json
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import pairwise
+from typing import Any
+
+from suresave.events import Event
+from suresave.storage import targets
+from suresave.storage.os import system
+
+_FIELDS = frozenset(
+    {"version", "kind", "time", "pid", "path", "nbytes", "seconds", "cause", "flaw", "step"}
+    | {"fits", "free_bytes", "signal", "command", "folder", "release", "status"}
+)
+_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}(\.older)?\.jsonl")
+_OPTION = re.compile(r"--[a-z][a-z0-9_.-]*(?==|$)|-[a-zA-Z]$")
+_HIDDEN = "..."
+_FILE_BYTES = 1 << 20  # a run has two files at most: its newest events, and those before
+_FOLDER_BYTES = 64 << 20
+_OLDEST_SECONDS = 90 * 86400
+# Claimed ahead, as the full disk that is worth recording is often this one.
+_RESERVED_BYTES = 64 << 10
+_FLAGS = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
+
+def create() -> str | None:
+    """The path of a new run's journal, for which the oldest ones make way."""
+    import platformdirs  # only the launcher needs it
+
+    try:
+        folder = os.path.join(platformdirs.user_state_dir("suresave", appauthor=False), "runs")
+        if not os.path.isabs(folder):  # a user without a home, as in some containers
+            return None
+        os.makedirs(folder, 0o700, exist_ok=True)
+        _prune(folder)
+    except OSError:
+        return None
+    return os.path.join(folder, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.jsonl")
+
+
+def record(path: str, event: Event) -> None:
+    data = {name: value for name, value in event.as_data().items() if name in _FIELDS}
+    if targets.is_url(data.get("path", "")):  # which may hold a password or a signature
+        data["path"] = _HIDDEN
+    line = line_of(data)
+    end = append(path, line, create=True)
+    # Appends do not overlap, so just one of all the writers sees its own cross the limit.
+    if end and end // _FILE_BYTES > (end - len(line)) // _FILE_BYTES:
+        _start_anew(path)
+
+
+def without_secrets(command: Sequence[str]) -> list[str]:
+    """The program, its module, the files that it names and the names of its options."""
+    words = [os.path.basename(command[0])]
+    for before, word in pairwise(command):
+        if option := _OPTION.match(word):
+            words.append(word if option[0] == word else f"{option[0]}={_HIDDEN}")
+        else:
+            is_module = before == "-m" and len(words) == 2
+            words.append(word if is_module or os.path.exists(word) else _HIDDEN)
+    return words
+
+
+def line_of(data: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(data)}\n".encode()
+
+
+def append(path: str, data: bytes, *, create: bool = False) -> int | None:
+    """In one piece, also if other processes append. Returns where it ends, or None if it failed."""
+    with suppress(OSError), _one_appender(path):
+        fd = os.open(path, _FLAGS | os.O_CREAT * create, 0o600)
+        try:
+            count, end = os.write(fd, data), os.lseek(fd, 0, os.SEEK_CUR)
+            if count < len(data):  # the next line must not go on from half of this one
+                os.ftruncate(fd, end - count)
+                return None
+            with suppress(OSError):
+                system.preallocate(fd, end, _RESERVED_BYTES, extend=False)
+            return end
+        finally:
+            os.close(fd)
+    return None
+
+
+def _one_appender(path: str) -> AbstractContextManager[object]:
+    if os.name != "nt":
+        return nullcontext()
+    import filelock  # Windows appends by seeking and then writing
+
+    return filelock.FileLock(os.path.join(os.path.dirname(path), "append.lock"), timeout=5)
+
+
+def _start_anew(path: str) -> None:
+    older = path.removesuffix(".jsonl") + ".older.jsonl"
+    with suppress(OSError):
+        with _one_appender(path):
+            os.replace(path, older)
+        with open(older, "rb") as file:
+            started = next((line for line in file if b'"kind": "started"' in line), b"")
+        append(path, started, create=True)
+
+
+def _prune(folder: str) -> None:
+    journals = []
+    for name in filter(_NAME.fullmatch, os.listdir(folder)):
+        with suppress(OSError):  # another launcher is pruning too
+            journals.append((os.stat(path := os.path.join(folder, name)), path))
+    total = 0
+    for status, path in sorted(journals, key=lambda each: -each[0].st_mtime):
+        total += status.st_size + _RESERVED_BYTES
+        if total > _FOLDER_BYTES or time.time() - status.st_mtime > _OLDEST_SECONDS:
+            with suppress(OSError):
+                os.unlink(path)

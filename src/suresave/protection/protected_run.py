@@ -1,0 +1,278 @@
+"""This process's part in a protected run: its settings, and what it reports of each save."""
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from functools import partial
+
+from suresave import events, phrasing, signals
+from suresave.errors import CheckpointError
+from suresave.events import Event
+from suresave.protection import journal, summary
+from suresave.protection.announcing import Announcer
+from suresave.protection.keep import tracking
+from suresave.protection.keep.deleting import CHECKPOINT_FROM_BYTES
+from suresave.protection.keep.housekeeping import Housekeeper
+from suresave.protection.keep.names import read_name
+from suresave.protection.keep.traits import Traits
+from suresave.protection.run_log import Entry, RunLog
+from suresave.protection.settings import Settings
+from suresave.protection.staged import Staged
+from suresave.storage import failed_saves, folders, rescue, targets
+from suresave.storage.writer import Policy, not_atomic
+
+# More small files than this in a minute are a data set being written, not checkpoints.
+_BURST_FILES = 100
+_BURST_SECONDS = 60
+
+
+class Run:
+    def __init__(self, settings: Settings) -> None:
+        self.log = RunLog(settings.ledger)
+        self.announcer = Announcer()
+        self._small_file_times: deque[float] = deque(maxlen=_BURST_FILES)
+        self._unflushed: deque[str] = deque(maxlen=_BURST_FILES)
+        self._buffered_count = 0
+        self._bridges: list[str] = []
+        self.pending_flaw = ""  # of the next save, for which its predecessor has had to go
+        self.buffered_traits: dict[int, Traits] = {}  # of the latest few, by size
+        self.staged: Staged | None = None
+        self.configure(settings)
+
+    def listen(self) -> None:
+        """From now on, all events of this process are this run's."""
+        listeners = [self.log.record, self.announcer.announce, self._note_failure]
+        if self.settings.journal is not None:
+            listeners.insert(1, partial(journal.record, self.settings.journal))
+        events.route(listeners, self.log.is_first)
+
+    def _note_failure(self, event: Event) -> None:
+        if event.kind == "failed" and "torch" in sys.modules:
+            from suresave.protection import state_rescue  # which needs all of torch
+
+            state_rescue.arm(lambda: self.settings)
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self.housekeeper = Housekeeper(settings, self.log)
+
+    def policy(self, *, rescues: bool = True, flush: bool = True) -> Policy:
+        from suresave import saving  # not before the first save: it needs all of torch
+
+        folder = self.settings.rescue_dir if rescues else None
+        return replace(
+            saving.make_policy(self.settings.wait_for_space, folder),
+            may_overwrite=True,
+            flush=flush,
+            before_overwrite=self.warn_of_overwrite,
+            # A handler such as Lightning's only notes it, for the end of a step that never comes.
+            ends_pause=lambda: signals.got_sigterm() or self.log.was_told_to_stop(),
+        )
+
+    def is_part_of_burst(self, nbytes: int, path: str | None) -> bool:
+        """Whether this is one of many small, new files, which a flush each would slow manyfold."""
+        if nbytes >= CHECKPOINT_FROM_BYTES or path is None or self.housekeeper.is_ruled(path):
+            return False
+        with suppress(OSError):
+            if os.stat(path).st_size:
+                return False
+        times, now = self._small_file_times, time.monotonic()
+        in_burst = len(times) == _BURST_FILES and now - times[0] < _BURST_SECONDS
+        times.append(now)
+        return in_burst and not (self.staged and self.staged.holds(path))
+
+    def warn_of_overwrite(self, shown: str, reason: str) -> None:
+        self.warn_of_risk(
+            reason, f"{shown} will be overwritten in place", "loses the previous file"
+        )
+
+    def warn_of_replacing(self, folder: str, reason: str) -> None:
+        what = f"The files in {folder} are replaced one by one"
+        self.warn_of_risk(reason, what, "leaves old and new ones mixed")
+
+    def warn_of_risk(self, reason: str, what: str, loss: str, *, is_bridged: bool = True) -> None:
+        """Before a save that cannot be atomic."""
+        if self.staged is not None and self.staged.target:
+            self.staged.flaw = self.staged.flaw or not_atomic(reason)
+        message = f"{what}, as {reason}. A crash during such a save {loss}."
+        if is_bridged and self.settings.rescue_dir is not None:
+            message += f" What is at risk is first copied to {self.settings.rescue_dir}."
+        events.warning("at-risk", message, once=f"flaw {not_atomic(reason)}")
+
+    def bridge(self, path: str, names: Iterable[str] | None = None) -> None:
+        """Copy a checkpoint that is about to be at risk, until the next is on the disk."""
+        if self.settings.rescue_dir is not None:
+            try:
+                self._bridges.append(rescue.copy(path, self.settings.rescue_dir, names))
+            except OSError as error:
+                events.warning(
+                    "not-rescued", f"The rescue copy of {path} failed: {error}.", once="bridge"
+                )
+
+    @contextmanager
+    def bridging(self) -> Iterator[None]:
+        """Surrounds a save. The copies that `bridge` makes in it stay only if it fails."""
+        outer, self._bridges = self._bridges, []
+        try:
+            yield
+            for path in self._bridges:
+                rescue.remove(path)
+        except BaseException:
+            for path in self._bridges:
+                events.error("rescued", f"A whole copy of the previous checkpoint is at {path}.")
+            raise
+        finally:
+            self._bridges = outer
+
+    def saved_in_burst(self, path: str) -> None:
+        self.log.tally()
+        self._unflushed.append(path)
+
+    def saved(
+        self, shown: str, path: str | None, nbytes: int, seconds: float, flaw: str, traits: Traits
+    ) -> None:
+        if self.staged is not None and self.staged.holds(path):
+            self.staged.traits[targets.real_path(shown)] = traits
+            self.staged.flaw = self.staged.flaw or flaw
+        else:
+            in_a_step = read_name(os.path.basename(os.path.dirname(path or ""))).step
+            is_tracked = nbytes >= CHECKPOINT_FROM_BYTES or self.settings.keep or in_a_step
+            files = _described({path: traits} if path and is_tracked else {}, None)
+            self._count(shown, path or shown, nbytes, seconds, flaw, files)
+
+    @contextmanager
+    def saving_a_folder(self) -> Iterator[Staged]:
+        """Keeps its files out of the books until a resume would find them, as the block ends.
+
+        Else `--keep` would take them for successors, and delete what that resume still needs.
+        """
+        if self.staged is not None:  # the trainer around this save does the same
+            yield self.staged
+            return
+        self.staged = staged = Staged()
+        try:
+            with self.bridging():
+                yield staged
+        finally:
+            self.staged = None
+        with suppress(OSError):
+            folder = targets.real_path(staged.target)
+            files = _described(
+                {p: staged.traits.get(p, Traits()) for p in staged.written()}, folder
+            )
+            if staged.is_counted and files:
+                nbytes, seconds = sum(f["size"] for f in files), time.perf_counter() - staged.began
+                self._count(staged.target, folder, nbytes, seconds, staged.flaw, files)
+            elif self.settings.keep:
+                self._record_files("written", files)
+
+    def renamed(self, source: str, target: str) -> None:
+        """The trainer has given a file or a folder another name, which `--keep` may match."""
+        if not (self.housekeeper.is_ruled(target) or os.path.isdir(target)):
+            return
+        for path in list(self._unflushed):
+            if path == source or os.path.dirname(path) == source:  # a checkpoint after all
+                self._unflushed.remove(path)
+                folders.flush_file(path := target + path.removeprefix(source))
+                files = _described({path: Traits()}, None)
+                self._record_files("written", files)
+        self.housekeeper.after_rename()
+
+    def failed(self, error: CheckpointError) -> None:
+        # Some trainers swallow the error, and go on as if they had a checkpoint.
+        events.error("failed", str(error), cause=error.cause)
+
+    def passed_through(self, nbytes: int, reason: str) -> None:
+        if nbytes >= CHECKPOINT_FROM_BYTES:
+            events.record("unprotected", reason=reason)
+            self._warn_unprotected(nbytes, reason)
+
+    def buffered(self, nbytes: int, traits: Traits) -> None:
+        """An archive was built in memory. Whether that is protected shows only later."""
+        self.buffered_traits = dict([*list(self.buffered_traits.items())[-3:], (nbytes, traits)])
+        if nbytes < CHECKPOINT_FROM_BYTES:
+            return
+        events.record("buffered", nbytes=nbytes)
+        self._buffered_count += 1
+        # A few may be the files of one step, all still to be written.
+        if self._buffered_count <= _BURST_FILES and summary.unwritten_buffers(self.log) > 2:
+            self._warn_unprotected(nbytes, summary.IN_MEMORY)
+
+    def _count(
+        self, shown: str, path: str, nbytes: int, seconds: float, flaw: str, files: list[Entry]
+    ) -> None:
+        flaw, self.pending_flaw = flaw or self.pending_flaw, ""
+        self._record(path, nbytes, flaw, files)
+        if nbytes >= CHECKPOINT_FROM_BYTES:
+            size = phrasing.size(nbytes)
+            if flaw:
+                events.warning(
+                    "at-risk",
+                    f"The save of {shown} ({size}) is not protected: {flaw}.",
+                    once=f"flaw {flaw}",
+                )
+            else:
+                how = "flushed, and put into place in one step"
+                events.info(
+                    "protected",
+                    f"protected {shown} ({size} in {seconds:.2f} s): {how}.",
+                    once="first checkpoint",
+                )
+        if files:
+            self.announcer.note_log_files()
+            self.housekeeper.after_save([file["path"] for file in files], nbytes)
+
+    def _record(self, path: str, nbytes: int, flaw: str, files: list[Entry]) -> None:
+        # The launcher may be of the first release, which reads `atomic`.
+        self._record_files("saved", files, path=path, nbytes=nbytes, flaw=flaw, atomic=not flaw)
+
+    def _record_files(self, kind: events.Kind, files: list[Entry], **details: object) -> None:
+        best = self.housekeeper.best_held(files[0]["path"]) if files else []
+        events.record(kind, files=files, best=best, **details)
+
+    def _warn_unprotected(self, nbytes: int, reason: str) -> None:
+        events.warning("at-risk", unprotected_warning(nbytes, reason), once="unprotected")
+
+
+def _described(traits: Mapping[str, Traits], folder: str | None) -> list[Entry]:
+    """For the log. In a folder, the name tells apart shards whose numbers look like steps."""
+    files = []
+    for path, each in traits.items():
+        writer = os.environ.get("RANK", "") if folder is None else os.path.basename(path)
+        with suppress(OSError):
+            known = tracking.fingerprint(path)
+            files.append({"path": path, "writer": writer, "traits": asdict(each), **known})
+    return files
+
+
+def unprotected_warning(nbytes: int, reason: str) -> str:
+    return f"A save of {phrasing.size(nbytes)} passed through unprotected: {reason}."
+
+
+def closing_words(log: RunLog, housekeeper: Housekeeper) -> str:
+    """Ends the run's housekeeping, and says how it all went."""
+    lines = list(_unfinished_folders(log))
+    if summary.unwritten_buffers(log) and events.is_first("unprotected"):
+        nbytes = log.of_kind("buffered")[-1]["nbytes"]
+        lines.append(unprotected_warning(nbytes, summary.IN_MEMORY))
+    try:
+        idle_globs = housekeeper.finish()
+    except OSError as error:
+        idle_globs = []
+        lines.append(f"--keep could not finish: {error}.")
+    return "\n".join([*lines, summary.summarize(log, idle_globs)])
+
+
+def _unfinished_folders(log: RunLog) -> Iterator[str]:
+    """Those that some rank was still writing into when the run ended."""
+    for event in {event["path"]: event for event in log.of_kind("staging")}.values():
+        if not folders.tree_bytes(event["path"]):
+            continue
+        if not event["has_failed"]:
+            yield f"A save did not finish. What it had written is in {event['path']}."
+        elif kept := failed_saves.keep_staged(event["path"], event["relative"]):
+            yield failed_saves.describe(kept)

@@ -1,0 +1,70 @@
+"""A run's options, and how they reach the processes that it starts."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Literal
+
+from suresave.distributed.guard import DEFAULT_GRACE_SECONDS, check_grace
+from suresave.storage import targets
+
+# Private: the launcher's way to talk to its children, not a way to configure anything.
+_VARIABLE = "SURESAVE_RUN"
+_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+DEFAULT_WAIT_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Settings:
+    keep: dict[str, int] = field(default_factory=dict)
+    wait_for_space: float = DEFAULT_WAIT_SECONDS
+    rescue_dir: str | None = None
+    unpicklable: Literal["raise", "drop"] = "drop"
+    folder: str = ""  # where the run began: a trainer may change its working directory
+    ledger: str | None = None  # the folder of the run's log
+    journal: str | None = None
+    launched: bool = False  # by `suresave run`, as opposed to `install()`
+    grace: float = DEFAULT_GRACE_SECONDS
+
+    def __post_init__(self) -> None:
+        for glob, count in self.keep.items():
+            if not (isinstance(glob, str) and glob and isinstance(count, int) and count >= 1):
+                raise ValueError(f"keep needs a glob and a count from 1 up, not {glob}={count}.")
+        if math.isnan(self.wait_for_space) or self.wait_for_space < 0:
+            raise ValueError(f"The time to wait for space cannot be {self.wait_for_space}.")
+        if self.unpicklable not in ("raise", "drop"):
+            raise ValueError(f"unpicklable must be 'raise' or 'drop', not {self.unpicklable!r}.")
+        check_grace(self.grace)
+        if self.rescue_dir is not None:
+            if targets.is_url(self.rescue_dir):
+                raise ValueError("The rescue folder must be a local or mounted path, not a URL.")
+            object.__setattr__(self, "rescue_dir", os.path.abspath(self.rescue_dir))
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """The variables that put a child process under these settings."""
+        others = inherited.get("PYTHONPATH", "")
+        entries = [e for e in others.split(os.pathsep) if e != _STARTUP_FOLDER] if others else []
+        return {
+            _VARIABLE: json.dumps(asdict(self)),
+            "PYTHONPATH": os.pathsep.join([_STARTUP_FOLDER, *entries]),
+        }
+
+
+def from_environment() -> Settings | None:
+    if _VARIABLE not in os.environ:
+        return None
+    given = json.loads(os.environ[_VARIABLE])
+    # The launcher may be of another release than this process.
+    return Settings(**{f.name: given[f.name] for f in fields(Settings) if f.name in given})
+
+
+def parse_keep(rule: str) -> tuple[str, int]:
+    glob, _, count = rule.rpartition("=")
+    if not (glob and count.isdecimal() and int(count) >= 1):
+        raise ValueError(
+            f"{rule!r} is not of the form GLOB=N with N from 1 up, such as 'G_*.pth=3'."
+        )
+    return glob, int(count)

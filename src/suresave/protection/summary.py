@@ -1,0 +1,68 @@
+"""A run's last words: what was protected, and what was not."""
+
+import os
+from collections import Counter, defaultdict
+
+from suresave import phrasing
+from suresave.protection.keep.deleting import CHECKPOINT_FROM_BYTES
+from suresave.protection.keep.names import read_name
+from suresave.protection.run_log import Entry, RunLog
+
+IN_MEMORY = "it went to a BytesIO, whose way to the disk suresave cannot see"
+
+
+def summarize(log: RunLog, idle_globs: list[str]) -> str:
+    by_flaw: dict[str, list[list[Entry]]] = defaultdict(list)
+    for files in _checkpoints(log.of_kind("saved")):
+        # The trainer's Python may have the first release, which gives no reason.
+        flaws = (each.get("flaw", "it was not atomic") for each in files if not each["atomic"])
+        by_flaw[next(flaws, "")].append(files)
+    parts = [_counted(by_flaw.pop("", []), "protected")]
+    if unflushed := log.tallied():
+        parts.append(f"{phrasing.count(unflushed, 'small file')} in a burst not flushed one by one")
+    if failed := log.of_kind("failed"):
+        causes = ", ".join(dict.fromkeys(event["cause"] for event in failed))
+        parts.append(f"{len(failed)} failed ({causes})")
+    if deleted := log.of_kind("deleted"):
+        without_links = {str(event.get("orders", event)): event for event in deleted}
+        steps = _checkpoints(list(without_links.values()))
+        freed = phrasing.size(sum(event["nbytes"] for event in deleted))
+        parts.append(f"--keep deleted {phrasing.count(len(steps), 'checkpoint')} ({freed})")
+    lines = ["; ".join(parts) + "."]
+    lines += [f"{_counted(saves, 'not protected')}: {flaw}." for flaw, saves in by_flaw.items()]
+    reasons = Counter(event["reason"] for event in log.of_kind("unprotected"))
+    reasons[IN_MEMORY] += unwritten_buffers(log)
+    for reason, times in (+reasons).items():
+        lines.append(f"{phrasing.count(times, 'large save')} passed through as before: {reason}.")
+    lines += [f"Nothing was protected in {python}." for python in log.unprotected_pythons()]
+    lines += [f"--keep {glob} matched no file that this run saved." for glob in idle_globs]
+    return "\n".join(lines)
+
+
+def unwritten_buffers(log: RunLog) -> int:
+    """How many large archives were built in memory and did not come back through write_bytes."""
+    built = Counter(event["nbytes"] for event in log.of_kind("buffered"))
+    return (built - Counter(event["nbytes"] for event in log.of_kind("saved"))).total()
+
+
+def _checkpoints(events: list[Entry]) -> list[list[Entry]]:
+    """The files of one step are one checkpoint, as `G_200.pth` and `D_200.pth` are."""
+    found: list[list[Entry]] = []
+    latest: dict[str, tuple[object, set[str], list[Entry]]] = {}  # in each folder
+    for event in events:
+        folder, last = os.path.split(event.get("path", ""))
+        name = read_name(last)
+        step, families, files = latest.get(folder, (None, set(), []))
+        has_step = name.step or read_name(os.path.basename(folder)).labelled
+        if not has_step or step != name.step or name.family in families:
+            _, families, files = latest[folder] = name.step, set(), []
+            found.append(files)
+        families.add(name.family)
+        files.append(event)
+    return found
+
+
+def _counted(saves: list[list[Entry]], words: str) -> str:
+    nbytes = sum(event["nbytes"] for files in saves for event in files)
+    size = f" ({phrasing.size(nbytes)})" if nbytes >= CHECKPOINT_FROM_BYTES else ""
+    return f"{len(saves)} save{'' if len(saves) == 1 else 's'} {words}{size}"

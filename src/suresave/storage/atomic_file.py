@@ -1,0 +1,251 @@
+"""The atomic save: reserve a sibling of the target, write it, and rename it into place."""
+
+import errno
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from suresave.storage import faults, temporary_files, volumes
+from suresave.storage.os import system
+from suresave.storage.pipeline import Contents, FileSink, stream
+from suresave.storage.targets import PathTarget
+
+# A virus scanner or an indexer lets go of a file within a few seconds.
+_LOCKED_PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 2.0, 2.0)
+# How some FUSE servers report a full disk, too.
+_ANY_FAILED_WRITE = (errno.EIO, errno.EPERM, errno.ESPIPE)
+
+# Folders in which a nameless file could not be named, or a write had to come in order.
+_awkward_folders: set[str] = set()
+# Temporary files whose mount was away when they were to go. No sweep takes a live writer's.
+_undeleted: set[str] = set()
+_renames: dict[str, OSError | None] = {}  # by folder, why it has none at all
+_lock = threading.RLock()
+_open: set[int] = set()
+
+WRITE_FLAGS = os.O_WRONLY | getattr(os, "O_BINARY", 0)
+
+
+class AtomicFile:
+    """One attempt. Leaving the `with` block before `write` has finished leaves nothing behind."""
+
+    def __init__(self, target: PathTarget, *, trust_free_space: bool = True) -> None:
+        self._target = target
+        self._trust_free_space = trust_free_space
+        self._fd: int | None = None
+        self._temporary: str | None = None
+        self._preallocated = self._looked_full = False
+        self.created = False
+        self.replaced = False
+
+    def __enter__(self) -> "AtomicFile":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(OSError):  # whatever brought us here is the error to report
+            # rclone creates an empty file only some time after its close, even if it is deleted.
+            if self._fd is not None and self._temporary and not os.fstat(self._fd).st_size:
+                os.write(self._fd, b"\0")
+        with suppress(OSError):
+            self._close()
+        if self._temporary is not None:
+            _delete(self._temporary)
+
+    def reserve(self, nbytes: int) -> None:
+        folder = self._target.folder
+        previous = _replaceable_status(self._target)
+        temporary_files.sweep(folder)
+        for path in _undeleted.copy():
+            # Also in the folders beside it, as each save of shards has its own.
+            if os.path.dirname(os.path.dirname(path)) == os.path.dirname(folder):
+                _delete(path)
+        fd = self._create(0o666 if previous is None else stat.S_IMODE(previous.st_mode) | 0o600)
+        self.created = True
+        system.mark_live(fd)
+        if previous is not None:
+            system.copy_permissions(self._target.path, previous, fd)
+        checked_folder = folder if self._trust_free_space else None
+        self._preallocated = volumes.reserve(fd, 0, nbytes, checked_folder, extend=True)
+        if not (self._preallocated or self._trust_free_space):
+            self._looked_full = volumes.shows_less_than(folder, nbytes)
+
+    def write(self, contents: Contents, *, flush: bool = True) -> bool:
+        """Stream and commit. Returns whether the file is known to be on the disk."""
+        assert self._fd is not None, "reserve comes first"
+        folder = self._target.folder
+        # Without preallocation a write out of order leaves a gap, which FAT fills with zeros
+        # and a cloud drive refuses.
+        in_order = not self._preallocated or folder in _awkward_folders
+        sink = FileSink(self._fd, contents.nbytes, in_order=in_order)
+        try:
+            stream(contents, sink)
+            sink.finish()
+            flushed = flush and sink.flush()
+            temporary = self._temporary or self._name(self._fd)
+            self._close()  # network mounts report errors here, and Windows renames no open file
+        except faults.TryAgain:
+            raise
+        except OSError as error:
+            if error.errno == errno.ESPIPE:
+                _awkward_folders.add(folder)
+            # Asked now, before the temporary file's room is freed.
+            missing = 0 if self._preallocated else sink.missing_bytes
+            if error.errno in _ANY_FAILED_WRITE and (
+                self._looked_full or volumes.shows_less_than(folder, missing)
+            ):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
+        replace_patiently(temporary, self._target.path)
+        self._temporary, self.replaced = None, True
+        if flush:
+            system.flush_folder(folder)
+        return flushed
+
+    def _create(self, mode: int) -> int:
+        folder = self._target.folder
+        if folder not in _awkward_folders:
+            self._fd = opened(lambda: system.open_nameless(folder, mode))
+        if self._fd is None:
+            self._temporary = temporary_files.new_path(folder)
+            self._fd = open_for_writing(self._temporary, os.O_CREAT | os.O_EXCL, mode)
+        return self._fd
+
+    def _name(self, fd: int) -> str:
+        self._temporary = temporary_files.new_path(self._target.folder)
+        try:
+            system.name_file(fd, self._temporary)
+        except OSError as error:
+            if faults.cause_of(error) in faults.NO_ROOM:
+                raise
+            _awkward_folders.add(self._target.folder)
+            raise faults.TryAgain(error.errno, error.strerror) from error
+        return self._temporary
+
+    def _close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            close(fd)
+
+
+def _replaceable_status(target: PathTarget) -> os.stat_result | None:
+    if not target.stock_renames:
+        return writable_status(target.path)
+    with suppress(FileNotFoundError):
+        if stat.S_ISREG((status := os.lstat(target.path)).st_mode):
+            return status
+    return None
+
+
+def inherit(old: str, new: str) -> None:
+    """Give a file or a folder the permissions and attributes that an overwrite would have kept."""
+    with suppress(OSError):  # there is no old one, or this is Windows and a folder
+        status, fd = os.stat(old), os.open(new, os.O_RDONLY)
+        try:
+            system.copy_permissions(old, status, fd)
+        finally:
+            os.close(fd)
+
+
+def try_a_rename(folder: str) -> None:
+    """Raises `RenameRefused` where no file can be renamed, as on Mountpoint for S3."""
+    before, after = temporary_files.new_path(folder), temporary_files.new_path(folder)
+    try:
+        with open(before, "xb") as file:
+            file.write(b"\0")  # a cloud drive creates an empty file only later
+        replace_patiently(before, after)
+    except faults.RenameRefused:
+        raise
+    except OSError:  # a save will meet it too, and has the words for it
+        pass
+    finally:
+        _delete(before if os.path.lexists(before) else after)
+
+
+def require_renames(folder: str) -> None:
+    """Asked before a large file is written: such a mount would upload it, and may not delete it."""
+    if folder not in _renames and os.path.isdir(folder):
+        _renames[folder] = None
+        try:
+            if volumes.kind_of(folder) == "fuse":  # a driver that does not give its name
+                try_a_rename(folder)
+        except faults.RenameRefused as refusal:
+            _renames[folder] = refusal.with_traceback(None)
+    if known := _renames.get(folder):
+        raise faults.RenameRefused(known.errno, known.strerror)
+
+
+def writable_status(path: str) -> os.stat_result | None:
+    """The status of the file at `path`, if any. Raises what opening it for writing would."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    # A rename would get past a read-only mode, with which its owner means to protect the file.
+    if not os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        os.close(os.open(path, WRITE_FLAGS))
+    return status
+
+
+def _delete(temporary: str) -> None:
+    try:
+        os.unlink(temporary)
+    except OSError as error:
+        is_away = faults.may_pass(error) or volumes.lost_mount(os.path.dirname(temporary))
+        if is_away or os.path.lexists(temporary):
+            _undeleted.add(temporary)
+            return
+    _undeleted.discard(temporary)
+
+
+def replace_patiently(temporary: str, path: str) -> None:
+    pauses = iter(_LOCKED_PAUSES_SECONDS)
+    while True:
+        try:
+            return system.replace(temporary, path)
+        except OSError as error:
+            failure = faults.of_rename(error)
+            if not isinstance(failure, faults.FileHeld) or (pause := next(pauses, None)) is None:
+                raise failure from error
+        time.sleep(pause)
+
+
+def opened(open_one: Callable[[], int | None]) -> int | None:
+    with _lock:
+        fd = open_one()
+        if fd is not None:
+            _open.add(fd)
+        return fd
+
+
+def open_for_writing(path: str, flags: int, mode: int = 0o666) -> int:
+    fd = opened(lambda: os.open(path, WRITE_FLAGS | flags, mode))
+    assert fd is not None
+    return fd
+
+
+def close(fd: int) -> None:
+    with _lock:
+        if fd not in _open:  # this is the child, in which the number may mean another file by now
+            return
+        _open.remove(fd)
+    os.close(fd)
+
+
+def _close_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    while _open:
+        os.close(_open.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _lock.acquire(),
+        after_in_parent=lambda: _lock.release(),
+        after_in_child=_close_in_child,
+    )

@@ -1,0 +1,106 @@
+"""Fills a file's chunks from storages, wherever they live."""
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from suresave.errors import CheckpointError
+from suresave.storage.buffers import Buffer, BufferPool
+from suresave.storage.pipeline import Framer, Payload
+from suresave.tensors import devices
+
+# Bytes, or a storage with its device and the offset in it at which the data starts.
+Source = memoryview | tuple[torch.UntypedStorage, torch.device, int]
+
+# For a small copy, handing the GIL to another thread and back costs more than the copy.
+_RELEASE_GIL_FROM_BYTES = 32 << 10
+_memmove_with_gil = ctypes.PYFUNCTYPE(
+    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+)(ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0)
+
+_plain_pool = BufferPool(Buffer)
+_pinned_pools: dict[torch.device, BufferPool] = {}
+
+
+class TensorPayload(Payload[Source]):
+    """Make it on the caller's thread: it reads what that thread has computed up to then."""
+
+    def __init__(
+        self,
+        nbytes: int,
+        sources: Sequence[Source],
+        offsets: Sequence[int],
+        sizes: Sequence[int],
+        new_framer: Callable[[], Framer | None] = lambda: None,
+    ) -> None:
+        super().__init__(nbytes, sources, offsets, sizes, new_framer)
+        used = {s[1] for s, size in zip(sources, sizes, strict=True) if size and type(s) is tuple}
+        self._lanes = {device: lane for device in used if (lane := devices.lane_for(device))}
+        on_cuda = (d for d, lane in self._lanes.items() if isinstance(lane, devices.CudaLane))
+        self._cuda_device = next(on_cuda, None)
+        self._waits = True
+
+    @property
+    def pool(self) -> BufferPool:
+        """Where a background save of this payload gets its buffers."""
+        if (device := self._cuda_device) is None:
+            return _plain_pool
+        if device not in _pinned_pools:
+            _pinned_pools[device] = BufferPool(lambda nbytes: _pinned_for(device, nbytes))
+        return _pinned_pools[device]
+
+    def new_buffer(self, nbytes: int) -> Buffer:
+        return (
+            Buffer(nbytes) if self._cuda_device is None else _pinned_for(self._cuda_device, nbytes)
+        )
+
+    def fill(self, buffer: Buffer, start: int, stop: int) -> None:
+        lanes, on_devices = self._lanes, dict[torch.device, list[devices.Piece]]()
+        for index, skipped, at, nbytes in self.pieces(start, stop):
+            source = self.sources[index]
+            if isinstance(source, memoryview):
+                buffer.view[at : at + nbytes] = source[skipped : skipped + nbytes]
+                continue
+            storage, device, base = source
+            offset = base + skipped
+            # Checked again, as another thread may have freed it since the plan.
+            if offset + nbytes > storage.nbytes():
+                raise CheckpointError(
+                    "hollow-tensor",
+                    "A tensor's storage was freed while it was being saved. Nothing may resize or "
+                    "reshard the state during a save.",
+                )
+            if lanes and device in lanes:
+                on_devices.setdefault(device, []).append(devices.Piece(storage, offset, at, nbytes))
+            else:
+                move = _memmove_with_gil if nbytes < _RELEASE_GIL_FROM_BYTES else ctypes.memmove
+                move(buffer.address + at, storage.data_ptr() + offset, nbytes)
+        for device, pieces in on_devices.items():
+            lanes[device].copy(buffer, pieces, wait=self._waits)
+
+    @contextmanager
+    def queued(self) -> Iterator[None]:
+        """Within this, a fill only queues its device copies, ahead of the caller's later work."""
+        self._waits = False
+        try:
+            yield
+        finally:
+            self._waits = True
+            for lane in self._lanes.values():
+                lane.fence()
+
+    def drain(self) -> None:
+        """Wait for the copies that were queued."""
+        for lane in self._lanes.values():
+            lane.drain()
+
+    def let_go(self) -> None:
+        """Stop keeping the storages alive. No fill can follow."""
+        self.sources = ()
+
+
+def _pinned_for(device: torch.device, nbytes: int) -> Buffer:
+    with torch.cuda.device(device):
+        return devices.pinned_buffer(nbytes)

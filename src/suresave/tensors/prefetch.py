@@ -1,0 +1,193 @@
+"""Reads an archive's storages ahead of the unpickler, and checks each before handing it over."""
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from suresave.formats.archive_reader import STORAGE_PREFIX, Archive, Record, check_crc
+from suresave.formats.archive_writer import PAGE_ALIGNED_FROM_BYTES, TORCH_ALIGNMENT
+from suresave.storage import memory
+from suresave.storage.buffers import CHUNK_BYTES, Arena, Buffer
+from suresave.storage.reading import BLOCK_BYTES
+from suresave.storage.workers import Workers
+
+_THREADS = 8  # they mostly wait for the disk, which wants several requests at once
+# Bounds the host memory of a load to a GPU, to which torch moves each storage as it gets it.
+_AHEAD_BYTES = 256 << 20
+_BATCH_BYTES = 2 << 20
+
+
+@dataclass
+class _Unit:
+    """One large record, read in several parts, or neighbouring small ones, read in one."""
+
+    records: list[Record]
+    scheduled: bool = False
+    parts_left: int = 1
+    part_crcs: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Fetcher:
+    """Use it as a context manager, from one thread. All records must be stored, not deflated."""
+
+    def __init__(self, archive: Archive, *, verify: bool) -> None:
+        self._archive = archive
+        self._verify = verify
+        units = sorted(_units(archive), key=_place_in_pickle)
+        self._unit_of = {record.name: unit for unit in units for record in unit.records}
+        self._upcoming = deque(units)
+        self._storages: dict[str, torch.UntypedStorage] = {}
+        self._arena = Arena(sum(r.nbytes for r in archive.records.values() if _is_large(r)))
+        self._ahead_bytes = 0
+        self._tasks: deque[tuple[_Unit, Callable[[], None]]] = deque()
+        self._changed = threading.Condition()
+        self._stopped = False
+        self._scratch = threading.local()
+        alone = archive.reader.nbytes < CHUNK_BYTES or memory.is_starved()
+        self._workers = Workers(self._work, self._stop, 0 if alone else _THREADS)
+
+    def __enter__(self) -> "Fetcher":
+        self._workers.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stop()
+        self._workers.finish()
+
+    def take(self, record: Record) -> torch.UntypedStorage:
+        """The record's storage. Like torch's own it cannot grow, so no tensor can reach past it."""
+        if not record.nbytes:
+            return torch.UntypedStorage(1, device="cpu")[:0]  # type: ignore[no-any-return]
+        unit = self._unit_of[record.name]
+        if unit.scheduled and not unit.parts_left and record.name not in self._storages:
+            unit = _Unit([record])  # asked for twice, which torch does for a meta storage
+        self._schedule(unit)
+        while self._upcoming and self._ahead_bytes < _AHEAD_BYTES:
+            self._schedule(self._upcoming.popleft())
+        if unit.parts_left:
+            self._work(until=unit)
+        if unit.parts_left:
+            self._workers.finish()  # raises what stopped them
+        if unit.part_crcs and self._verify:
+            total = 0
+            for crc, nbytes in unit.part_crcs:
+                total = crc32_combine(total, crc, nbytes)
+            check_crc(record, total)
+        self._ahead_bytes -= record.nbytes
+        return self._storages.pop(record.name)
+
+    def _schedule(self, unit: _Unit) -> None:
+        if unit.scheduled:
+            return
+        unit.scheduled = True
+        self._ahead_bytes += sum(record.nbytes for record in unit.records)
+        if _is_large(unit.records[0]):
+            tasks = list(self._parts_of_large(unit))
+        else:
+            tasks = [partial(self._read_batch, unit.records)]
+        with self._changed:
+            unit.parts_left = len(tasks)
+            self._tasks += ((unit, task) for task in tasks)
+            self._changed.notify_all()
+
+    def _parts_of_large(self, unit: _Unit) -> Iterator[Callable[[], None]]:
+        """Maps the storage's memory so that whole blocks of the file fall straight into it."""
+        [record] = unit.records
+        reader, offset = self._archive.reader, self._archive.data_offset(record)
+        in_blocks = offset % TORCH_ALIGNMENT == 0  # else the tensor would be misaligned
+        lead = offset % BLOCK_BYTES if in_blocks else 0
+        end = lead + record.nbytes
+        view = self._arena.allocate(_whole_blocks(end) if in_blocks else end)
+        tensor = torch.frombuffer(view, dtype=torch.uint8, count=record.nbytes, offset=lead)
+        self._storages[record.name] = tensor.untyped_storage()
+        read = reader.read_blocks if in_blocks else reader.read_into
+
+        def read_part(index: int, start: int) -> None:
+            read(offset - lead + start, view[start : start + CHUNK_BYTES])
+            data = view[max(start, lead) : min(start + CHUNK_BYTES, end)]
+            unit.part_crcs[index] = (crc32(data) if self._verify else 0, len(data))
+
+        for index, start in enumerate(range(0, end, CHUNK_BYTES)):
+            unit.part_crcs.append((0, 0))
+            yield partial(read_part, index, start)
+
+    def _read_batch(self, records: list[Record]) -> None:
+        start = records[0].header_offset // BLOCK_BYTES * BLOCK_BYTES
+        span = _whole_blocks(_furthest_end(records[-1]) - start)
+        buffer: Buffer | None = getattr(self._scratch, "buffer", None)
+        if buffer is None or len(buffer.view) < span:
+            buffer = self._scratch.buffer = Buffer(span)
+        view = buffer.view[:span]
+        self._archive.reader.read_blocks(start, view)
+        for record in records:
+            at = self._archive.data_offset(record, view[record.header_offset - start :]) - start
+            if self._verify:
+                check_crc(record, crc32(view[at : at + record.nbytes]))
+            storage = torch.UntypedStorage(record.nbytes, device="cpu")
+            ctypes.memmove(storage.data_ptr(), buffer.address + at, record.nbytes)
+            self._storages[record.name] = storage[:]
+
+    def _work(self, until: _Unit | None = None) -> None:
+        def is_over() -> bool:
+            return self._stopped or (until is not None and not until.parts_left)
+
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._tasks or is_over())
+                if is_over():
+                    return
+                unit, task = self._tasks.popleft()
+            task()
+            del task  # it holds the memory of a storage that may be on its way to a GPU
+            with self._changed:
+                unit.parts_left -= 1
+                if not unit.parts_left:
+                    self._changed.notify_all()
+
+    def _stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._tasks.clear()
+            self._changed.notify_all()
+
+
+def _is_large(record: Record) -> bool:
+    return record.nbytes >= PAGE_ALIGNED_FROM_BYTES
+
+
+def _whole_blocks(nbytes: int) -> int:
+    return nbytes + -nbytes % BLOCK_BYTES
+
+
+def _furthest_end(record: Record) -> int:
+    """Where the data ends at the latest. A header's name and extra field have 16-bit lengths."""
+    return min(record.end_offset, record.header_offset + (1 << 18) + record.nbytes)
+
+
+def _units(archive: Archive) -> Iterator[_Unit]:
+    batch: list[Record] = []
+    for record in archive.records.values():
+        if not (record.nbytes and record.name.startswith(STORAGE_PREFIX)):
+            continue
+        if batch and (
+            _is_large(record) or record.header_offset - batch[0].header_offset > _BATCH_BYTES
+        ):
+            yield _Unit(batch)
+            batch = []
+        if _is_large(record):
+            yield _Unit([record])
+        else:
+            batch.append(record)
+    if batch:
+        yield _Unit(batch)
+
+
+def _place_in_pickle(unit: _Unit) -> tuple[int, str]:
+    """Keys count up through the pickle, but torch 2.0 wrote their records sorted as text."""
+    return min((len(record.name), record.name) for record in unit.records)
