@@ -80,6 +80,7 @@ class CheckpointError(RuntimeError):
     """A save or a load that failed. `cause` is a stable id, such as "disk-full"."""
 
     cause: Cause
+    _is_reported = False  # to the user of a protected run
 
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)

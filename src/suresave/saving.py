@@ -1,4 +1,4 @@
-"""The write path, put together: plan, reserve, stream, commit."""
+"""One save, whoever asks for it: plan, take a snapshot if need be, write, and report."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 from suresave import events, phrasing, signals
 from suresave.errors import SUMMARIES, CheckpointError, HostMemoryError, Unsaved
@@ -34,6 +34,19 @@ class SaveReport:
     dropped: list[str]
     """The key paths of the values that could not be pickled, and were replaced."""
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Options:
+    policy: Policy
+    unpicklable: Unpicklable = "raise"
+    # False where the caller sends the events, as the file is only a part of its save.
+    is_counted: bool = True
+
+
+class Saved(NamedTuple):
+    report: SaveReport
+    outcome: Outcome
 
 
 class PendingSave:
@@ -81,12 +94,9 @@ def save(
     Raises:
         CheckpointError: The save failed. Its `cause` says why.
     """
-    began = time.perf_counter()
-    target, policy = targets.resolve(f), make_policy(wait_for_space, rescue_dir)
-    with counting_failure(target, obj), naming_memory_errors(target.shown):
-        prepared = _prepare_for(target, obj, unpicklable)
-        outcome = write(prepared, target, policy)
-    report = report_of(prepared.plan, target, outcome, began)
+    target = targets.resolve(f)
+    options = Options(make_policy(wait_for_space, rescue_dir), unpicklable)
+    report = run_save(obj, target, options).report
     _warn(target, report.warnings)
     return report
 
@@ -108,19 +118,51 @@ def save_async(
     began = time.perf_counter()
     if not targets.is_path(path):
         raise TypeError("save_async takes a path. An open file needs the blocking save.")
-    target, policy = targets.resolve_path(path), make_policy(wait_for_space, rescue_dir)
+    target = targets.resolve_path(path)
+    options = Options(make_policy(wait_for_space, rescue_dir), unpicklable)
 
-    def finish(snapshot: Snapshot) -> SaveReport:
-        with counting_failure(target):
-            return report_of(the_plan, target, write_file(snapshot, target, policy), began)
+    def finish(snapshot: Snapshot | None) -> SaveReport:
+        return run_save(prepared, target, options, snapshot=snapshot, began=began).report
 
+    with _reporting_failure(target, options):
+        prepared = _prepare_for(target, obj, unpicklable)
     with naming_memory_errors(target.shown):
-        with counting_failure(target):
-            prepared = _prepare_for(target, obj, unpicklable)
-        the_plan = prepared.plan
-        job = write_in_background(prepared, target, finish)
-    _warn(target, the_plan.warnings)
+        job = in_background(prepared, target, finish)
+    _warn(target, prepared.plan.warnings)
     return PendingSave(job)
+
+
+def run_save(
+    state: object,
+    target: Target,
+    options: Options,
+    *,
+    snapshot: Snapshot | None = None,
+    began: float | None = None,
+) -> Saved:
+    """Every save comes through here, and blocks until the file is on the disk.
+
+    `state` may be `Prepared` already, and `snapshot` what `in_background` has taken of that.
+    """
+    began = began or time.perf_counter()
+    is_prepared = type(state) is Prepared
+    with _reporting_failure(target, options, None if is_prepared else state):
+        prepared: Any = state if is_prepared else _prepare_for(target, state, options.unpicklable)
+        if snapshot is None:
+            background.wait_for_jobs(target.path)
+        outcome = write_file(snapshot or prepared.payload, target, options.policy)
+    the_plan, seconds = prepared.plan, time.perf_counter() - began
+    if options.is_counted and not isinstance(target, (StreamTarget, DeviceTarget)):
+        record_saved(target.shown, the_plan.nbytes, outcome.flaw, seconds=seconds)
+    path = None if target.path is None else Path(target.shown)
+    said = [*the_plan.warnings, *outcome.warnings.values()]
+    return Saved(SaveReport(path, the_plan.nbytes, seconds, the_plan.dropped, said), outcome)
+
+
+def record_saved(path: str, nbytes: int, flaw: str, **details: object) -> None:
+    # The launcher may be of the first release, which reads `atomic`.
+    path = os.path.abspath(path)
+    events.record("saved", path=path, nbytes=nbytes, flaw=flaw, atomic=not flaw, **details)
 
 
 def make_policy(wait_for_space: float, rescue_dir: PathLike | None) -> Policy:
@@ -129,15 +171,10 @@ def make_policy(wait_for_space: float, rescue_dir: PathLike | None) -> Policy:
     if wait_for_space and (timeout := private.process_group_timeout_seconds()) is not None:
         wait_for_space = min(wait_for_space, timeout * private.SHARE_OF_GROUP_TIMEOUT)
     folder = None if rescue_dir is None else targets.local_path(rescue_dir, "save to")
-    return Policy(wait_for_space, folder and os.path.abspath(folder))
+    return Policy(wait_for_space, rescue_dir=folder and os.path.abspath(folder))
 
 
-def write(prepared: Prepared, target: Target, policy: Policy) -> Outcome:
-    background.wait_for_jobs(target.path)
-    return write_file(prepared.payload, target, policy)
-
-
-def write_in_background(
+def in_background(
     prepared: Prepared,
     target: PathTarget | DeviceTarget,
     finish: Callable[[Snapshot], background.Result],
@@ -211,35 +248,19 @@ def _prepare_for(target: Target, obj: object, unpicklable: Unpicklable) -> Prepa
 
 
 @contextmanager
-def counting_failure(target: Target, state: object = None) -> Iterator[None]:
+def _reporting_failure(target: Target, options: Options, state: object = None) -> Iterator[None]:
     try:
-        yield
+        with naming_memory_errors(target.shown):
+            yield
     except CheckpointError as error:
         if target.path is not None and state is not None:
             Unsaved(target.shown, state).attach_to(error)
-        events.record("failed", cause=error.cause, path=target.path or "")
+        if options.is_counted:
+            events.record("failed", cause=error.cause, path=target.path or "")
         raise
-
-
-def report_of(the_plan: Plan, target: Target, outcome: Outcome, began: float) -> SaveReport:
-    """Also counts the save, if it went to a disk."""
-    nameless = isinstance(target, StreamTarget) or target.path is None
-    if not isinstance(target, (StreamTarget, DeviceTarget)):
-        record_saved(target.shown, the_plan.nbytes, outcome.flaw)
-    return SaveReport(
-        None if nameless else Path(target.shown),
-        the_plan.nbytes,
-        time.perf_counter() - began,
-        the_plan.dropped,
-        the_plan.warnings + outcome.warnings,
-    )
 
 
 def _warn(target: Target, messages: list[str]) -> None:
     # Only once the save is safe: a filter may turn a warning into an error.
     for message in messages:
         warnings.warn(f"Saving {target.shown}: {message}", stacklevel=3)
-
-
-def record_saved(path: str, nbytes: int, flaw: str) -> None:
-    events.record("saved", path=os.path.abspath(path), nbytes=nbytes, flaw=flaw, atomic=not flaw)

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from suresave.integrations import installation
-from suresave.protection import folder_saves, retiring
+from suresave.protection import folder_saves
 from suresave.storage import in_place
+from suresave.storage.after_commit import AfterCommit, put_off_deletion
 from tests import rigs
 from tests.states import value_in, weights
 from tests.storage.protected import listen_to, protected
@@ -83,8 +84,8 @@ class TestBeforeAnOverwrite:
         torch.save(weights(4, 1), old := small_disk(6) / "e1.pt")
 
         def save():
-            with installation._run.bridging(), retiring.after_the_save():
-                retiring.retire(old, old.unlink)
+            with installation._run.bridging(), AfterCommit():
+                put_off_deletion(old, old.unlink)
                 torch.save(weights(4, 2), old.with_name("e2.pt"))
                 return list(map(value_in, rescued(tmp_path)))
 

@@ -4,16 +4,20 @@ import random
 import pytest
 import torch
 
+from suresave import events
+from suresave.policy import rehearsal
+from suresave.policy.rehearsal import Files
 from suresave.protection import trainer_rehearsal
 from suresave.protection.protected_run import Run
 from suresave.protection.settings import Settings
-from suresave.protection.trainer_rehearsal import Files, Schedule
+from suresave.protection.trainer_rehearsal import Schedule
 
 
 @pytest.fixture
 def said(caplog, tmp_path_factory):
     def rehearse(collect, schedule, **options):
         run = Run(Settings(**options, ledger=str(tmp_path_factory.mktemp("ledger"))))
+        events._topics.clear()
         with caplog.at_level("INFO", "suresave"):
             trainer_rehearsal.rehearse(run, collect, lambda: schedule)
         return " ".join(caplog.text.split())
@@ -75,7 +79,7 @@ def due_steps(optimizer, first_update):
     for step in range(1, 100):
         weight.grad = torch.ones(1) if step >= first_update else None
         optimizer.step()
-        if trainer_rehearsal.is_due(owner, lambda: [optimizer]):
+        if rehearsal.is_due(owner, lambda: [optimizer]):
             yield step
 
 

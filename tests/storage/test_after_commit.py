@@ -3,16 +3,16 @@ import shutil
 
 import pytest
 
-from suresave.protection import retiring
+from suresave.storage.after_commit import AfterCommit, put_off_deletion
 
 
 def test_a_deletion_waits_for_the_save_and_is_dropped_if_that_fails(tmp_path):
     (old := tmp_path / "old").write_text("weights")
-    with pytest.raises(OSError, match="full"), retiring.after_the_save():
-        retiring.retire(old, old.unlink)
+    with pytest.raises(OSError, match="full"), AfterCommit():
+        put_off_deletion(old, old.unlink)
         raise OSError("full")
-    with retiring.after_the_save():
-        retiring.retire(old, old.unlink)
+    with AfterCommit():
+        put_off_deletion(old, old.unlink)
         assert old.exists()
     assert not old.exists()
 
@@ -22,7 +22,7 @@ def test_a_name_that_the_save_uses_again_is_not_deleted(tmp_path, name):
     (file := tmp_path / name).parent.mkdir(exist_ok=True)
     file.write_text("old")
     delete = shutil.rmtree if "/" in name else os.unlink
-    with retiring.after_the_save():
-        retiring.retire(tmp_path / "last", lambda: delete(tmp_path / "last"))
+    with AfterCommit():
+        put_off_deletion(tmp_path / "last", lambda: delete(tmp_path / "last"))
         file.write_text("the new one")
     assert file.read_text() == "the new one"

@@ -5,14 +5,13 @@ import os
 import re
 import shutil
 import subprocess
-import time
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import suresave
-from suresave.storage import fault_messages, temporary_files, writer
+from suresave.storage import fault_messages, retries, temporary_files
 from suresave.storage.os import system
 from tests import mounts, rigs
 from tests.rigs import MB, posix_only
@@ -51,7 +50,7 @@ def between_attempts(monkeypatch):
         if actions:
             actions.pop(0)()
 
-    monkeypatch.setattr(writer, "time", SimpleNamespace(**{**vars(time), "sleep": pause}))
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pause))
     return actions
 
 

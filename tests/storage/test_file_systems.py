@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import suresave
+from suresave.policy import rehearsal
 from suresave.storage import targets, writer
 from tests import mounts, rigs
 from tests.rigs import MB
@@ -87,7 +88,7 @@ def test_keep_takes_no_copy_for_a_renamed_file(tmp_path):
 def test_a_rehearsal_leaves_nothing_on_a_cloud_drive(tmp_path):
     with mounts.cloud_drive(tmp_path) as disk:
         for _ in range(40):  # rclone brings back about one in four of the empty files
-            writer.rehearse(MB, targets.resolve_path(disk / "a.pt"))
+            rehearsal.try_the_disk(targets.resolve_path(disk / "a.pt"), MB, renames_file=False)
         suresave.save(weights(0.1), disk / "a.pt")
         assert os.listdir(disk) == ["a.pt"]
 

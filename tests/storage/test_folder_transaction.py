@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from suresave.storage import failed_saves, folders, temporary_files
+from suresave.storage import failed_saves, folder_transaction
+from suresave.storage.folder_transaction import TrainerTransaction
 from suresave.storage.os import system
 from tests import rigs
 
@@ -27,16 +28,15 @@ def contents(folder):
 
 
 def staged(home, files):
-    staging = folders.create_staging(str(home), "step")
-    put(Path(staging, "step"), files)
-    folders.flush_tree(staging)
+    staging = TrainerTransaction.begin(str(home), str(home / "step"))
+    put(Path(staging.path), files)
     return staging
 
 
 def test_a_folder_appears_only_at_its_commit(tmp_path):
     staging = staged(tmp_path, NEW)
     assert not (tmp_path / "step").exists()
-    folders.commit(staging, "step")
+    staging.commit()
     assert contents(tmp_path / "step") == NEW
     assert os.listdir(tmp_path) == ["step"]
 
@@ -44,15 +44,15 @@ def test_a_folder_appears_only_at_its_commit(tmp_path):
 @pytest.mark.parametrize("others", [{}, {"notes": "mine"}, {"logs/x": "mine", "sub/d": "mine"}])
 def test_files_without_a_successor_stay(tmp_path, others):
     put(tmp_path / "step", {**OLD, **others})
-    folders.commit(staged(tmp_path, NEW), "step")
+    staged(tmp_path, NEW).commit()
     assert contents(tmp_path / "step") == {**NEW, **others}
     assert os.listdir(tmp_path) == ["step"]
 
 
 def test_what_a_trainer_writes_beside_the_folder_lands_beside_it(tmp_path):
     staging = staged(tmp_path, NEW)
-    put(staging, {"projector/step.bin": "new"})
-    folders.commit(staging, "step")
+    put(staging.hidden, {"projector/step.bin": "new"})
+    staging.commit()
     assert sorted(os.listdir(tmp_path)) == ["projector", "step"]
     assert contents(tmp_path / "projector") == {"step.bin": "new"}
 
@@ -80,13 +80,13 @@ def test_a_kill_at_any_point_of_a_commit_gives_the_old_or_the_new(tmp_path, othe
     def commit(home, number):
         staging = staged(home, NEW)
         kill_at_change(number)
-        folders.commit(staging, "step")
+        staging.commit()
 
     seen = []
     for number in range(1, 100):
         put(home := tmp_path / str(number), {f"step/{k}": v for k, v in {**OLD, **others}.items()})
         (child := rigs.forked(commit, home, number)).join()
-        failed_saves.recover(str(home))
+        folder_transaction.recover(str(home))
         failed_saves.note_commit(str(home))
         seen.append(contents(home / "step"))
         assert os.listdir(home) == ["step"]
@@ -99,25 +99,23 @@ def test_a_kill_at_any_point_of_a_commit_gives_the_old_or_the_new(tmp_path, othe
 
 def test_a_commit_that_is_finished_late_spares_newer_files(tmp_path):
     staging = staged(tmp_path, NEW)
-    os.utime(Path(staging, "step", "a"), (0, 0))
-    os.rename(
-        staging, staging.removesuffix(temporary_files.STAGED_SUFFIX) + temporary_files.READY_SUFFIX
-    )
+    os.utime(Path(staging.path, "a"), (0, 0))
+    os.rename(staging.hidden, Path(staging.hidden).with_suffix(".ready"))
     put(tmp_path / "step", {"a": "newer"})
-    folders.finish_commits(str(tmp_path))
+    folder_transaction.finish_commits(str(tmp_path))
     assert contents(tmp_path / "step") == {**NEW, "a": "newer"}
 
 
 def test_a_live_writers_folder_is_not_swept(tmp_path):
     staging = staged(tmp_path, NEW)
-    failed_saves.recover(str(tmp_path))
-    assert contents(Path(staging, "step")) == NEW
+    folder_transaction.recover(str(tmp_path))
+    assert contents(Path(staging.path)) == NEW
 
 
 def test_a_staging_folder_that_a_cleaner_took_is_no_success(tmp_path):
-    folders.discard(staging := staged(tmp_path, NEW))
+    (staging := staged(tmp_path, NEW)).discard()
     with pytest.raises(FileNotFoundError):
-        folders.commit(staging, "step")
+        staging.commit()
 
 
 @rigs.linux_only
@@ -126,7 +124,7 @@ def test_a_target_that_is_mounted_is_refused_before_anything_is_written(tmp_path
     (home := tmp_path / "home").mkdir()
     with rigs.mounted(home / "step", "--bind", elsewhere):
         with pytest.raises(OSError, match="a mount of its own"):
-            folders.create_staging(str(home), "step")
+            TrainerTransaction.begin(str(home), str(home / "step"))
         assert os.listdir(home) == ["step"]
 
 
@@ -142,8 +140,8 @@ def test_a_commit_that_failed_can_be_repeated(tmp_path, monkeypatch, others, fai
 
     monkeypatch.setattr(system, "flush_folder", flush_or_fail)
     try:
-        folders.commit(staging, "step")
+        staging.commit()
     except OSError:
-        folders.commit(staging, "step")
+        staging.commit()
     assert contents(tmp_path / "step") == {**NEW, **others}
     assert os.listdir(tmp_path) == ["step"]

@@ -12,7 +12,6 @@ import torch
 import suresave
 from suresave.storage import memory
 from suresave.storage.os import cgroups
-from suresave.storage.write_modes import WriteModes
 from tests import rigs
 from tests.rigs import MB, linux_only
 from tests.states import value_in, weights
@@ -111,15 +110,3 @@ def test_the_tightest_cgroup_v2_ancestor_counts_and_its_cache_is_free(tmp_path):
         for name, text in files.items():
             (tmp_path / group / f"memory.{name}").write_text(text + "\n")
     assert cgroups.free_bytes(tmp_path) == 400
-
-
-@pytest.mark.parametrize(
-    ("buffered_seconds", "ends_direct"), [(0.5, False), (0.9, True), (2, True)]
-)
-def test_direct_io_is_kept_unless_buffering_measures_clearly_faster(buffered_seconds, ends_direct):
-    modes, chosen = WriteModes(), []
-    for _ in range(5):
-        chosen.append(direct := modes.prefers_direct(1, 10**9))
-        modes.record(1, direct, 10**9, 1 if direct else buffered_seconds)
-    assert chosen == [True, True, False, ends_direct, ends_direct]
-    assert modes.prefers_direct(2, 10**9)

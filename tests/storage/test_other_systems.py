@@ -9,6 +9,7 @@ import torch
 import suresave
 from suresave import CheckpointError
 from suresave.integrations import installation
+from suresave.policy import rehearsal
 from suresave.protection import trainer_rehearsal
 from suresave.storage import faults, memory
 from tests import mounts, rigs
@@ -48,7 +49,7 @@ class TestMountpointForS3:
             Tiny().run(bucket / "run", 1, every=100)
         assert raised.value.cause == "rename-refused"
         files, schedule = (
-            trainer_rehearsal.Files([weights(1)]),
+            rehearsal.Files([weights(1)]),
             trainer_rehearsal.Schedule(str(bucket)),
         )
         _, said = protected(

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import suresave
-from suresave.storage import targets, volumes, writer
+from suresave.policy import rehearsal
+from suresave.storage import targets, volumes
 from suresave.storage.os import system
 from suresave.storage.pipeline import FileSink
 from tests import mounts, rigs
@@ -27,7 +28,9 @@ def huge(nbytes=FOUR_GIB):
 
 def rehearsal_error(nbytes, folder):
     try:
-        return writer.rehearse(nbytes, targets.resolve_path(folder / "a.pt"))
+        return rehearsal.try_the_disk(
+            targets.resolve_path(folder / "a.pt"), nbytes, renames_file=False
+        )
     except suresave.CheckpointError as error:
         return error
 
@@ -116,7 +119,9 @@ def test_the_limit_of_a_process_is_named_without_preallocation_too(way, tmp_path
                 "save": lambda: suresave.save(state, path),
                 "save_async": lambda: suresave.save_async(state, path).result(),
                 "open file": lambda: suresave.save(weights(4.5), file),
-                "rehearsal": lambda: writer.rehearse(6 * MB, targets.resolve_path(path)),
+                "rehearsal": lambda: rehearsal.try_the_disk(
+                    targets.resolve_path(path), 6 * MB, renames_file=False
+                ),
                 "run": lambda: torch.save(state, path),
             }[way]()
 

@@ -117,7 +117,7 @@ def test_in_stream_order_the_host_does_not_wait_and_later_work_does(compute, tmp
     compute.queue.append(lambda: state["weight"].fill_(2))
     go_on, drain = threading.Event(), devices.CudaLane.drain
     monkeypatch.setattr(devices.CudaLane, "drain", lambda lane: go_on.wait() and drain(lane))
-    job = saving.write_in_background(
+    job = saving.in_background(
         planning.prepare(state, "raise", "a.pt"),
         target,
         lambda snapshot: writer.write_file(snapshot, target, writer.Policy()),

@@ -237,10 +237,10 @@ def test_load_survives_other_arguments_of_torchs_unpickling(tmp_path, monkeypatc
 
 
 def test_no_other_file_of_the_core_reaches_for_a_private_name():
-    source, exempt = rigs.ROOT / "src/suresave", ("frameworks", "patches")
+    source = rigs.ROOT / "src/suresave"
     found = []
     for path in source.rglob("*.py"):
-        is_exempt = path.name in ("private.py", "internals.py") or path.parent.name in exempt
+        is_exempt = path.name in ("private.py", "internals.py") or path.parent.name == "frameworks"
         if not is_exempt:
             for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
                 if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)):

@@ -2,14 +2,13 @@
 
 import os
 import stat
-import time
 from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 
 import suresave
-from suresave.storage import atomic_file, writer
+from suresave.storage import atomic_file, retries, writer
 from suresave.storage.os import system, windows
 from tests import rigs
 from tests.checkpointer.loops import Tiny, resume, steps_in
@@ -43,8 +42,7 @@ def at_each_pause(monkeypatch):
         while waiting:
             waiting.pop()()
 
-    for module in (atomic_file, windows):
-        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=sleep))
     yield waiting
     assert not waiting, "the hold was never in the way"
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from suresave.checkpointer import conversion, digests
-from suresave.checkpointer.conversion import Converter, Note, Path
+from suresave.checkpointer.conversion import Converter, Note
 from suresave.checkpointer.entries import Entry, ModuleEntry, OptimizerEntry
 from suresave.errors import SUMMARIES, CheckpointError
 from suresave.formats import keypaths
@@ -27,7 +27,7 @@ from suresave.tensors import random_state, trial_load, walking
 from suresave.tensors.health import Watched
 from suresave.tensors.planning import unsaveable_error
 from suresave.tensors.tracing import Unsaveable
-from suresave.tensors.walking import is_dtensor
+from suresave.tensors.walking import Path, is_dtensor
 
 # A rank sends a smaller entry whole. Of a larger one it sends what differs from rank 0's.
 _MOST_PERSONAL_BYTES = 1 << 18
@@ -119,7 +119,7 @@ class Capture:
     def _parts(self, entry: Entry) -> dict[Path, Any]:
         synced = entry.synced_keys()
         found = digests.leaves(self.state[entry.name])
-        return {path: part for path, part in found if not (path and path[0] in synced)}
+        return {path: part for path, part in found.items() if not (path and path[0] in synced)}
 
     def rehearse_resume(self, shown: str) -> None:
         """Each value has been looked at. This goes through all of it, as a resume will."""
@@ -224,34 +224,27 @@ def _ask(entry: Entry, shown: str) -> Any:
 
 
 class Frame:
+    """A sharded state without its tensors. DCP flattens a state, and cannot rebuild it."""
+
     def __init__(self, state: dict[str, Any], items: Mapping[str, Any]) -> None:
         """`items` is the state as DCP has flattened it."""
         self._items = items
         self._tensors: list[tuple[Path, str]] = []
-        self._state = self._hollowed(state, ())
+        self._state = walking.rebuilt(state, self._without_item)
 
     def with_(self, own_part: dict[str, Any], metadata_crc: int) -> dict[str, Any]:
         """The frame's file. For each tensor it lists its path and its item's name."""
         own = {**own_part, "tensors": self._tensors, "metadata_crc": metadata_crc}
         return {**self._state, OWN_KEY: own}
 
-    def _hollowed(self, value: Any, path: Path) -> Any:
-        if isinstance(value, torch.Tensor):
-            if self._items.get(name := ".".join(map(str, path))) is value:
-                self._tensors.append((path, name))
-                return None
-            if is_dtensor(value):
-                raise CheckpointError(
-                    "unpicklable", f"{keypaths.spell(path)} is a DTensor in a tuple. Use a list."
-                )
-            return value.detach().to("cpu", copy=True)  # in a tuple, it is no item of its own
-        if isinstance(value, dict):
-            copy = type(value)()
-            for key, item in value.items():
-                copy[key] = self._hollowed(item, (*path, key))
-            if hasattr(value, "_metadata"):
-                copy._metadata = value._metadata  # type: ignore[attr-defined]
-            return copy
-        if type(value) in (list, tuple):
-            return type(value)(self._hollowed(item, (*path, at)) for at, item in enumerate(value))
-        return value
+    def _without_item(self, path: Path, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if self._items.get(name := ".".join(map(str, path))) is value:
+            self._tensors.append((path, name))
+            return None
+        if is_dtensor(value):
+            raise CheckpointError(
+                "unpicklable", f"{keypaths.spell(path)} is a DTensor in a tuple. Use a list."
+            )
+        return value.detach().to("cpu", copy=True)  # in a tuple, it is no item of its own

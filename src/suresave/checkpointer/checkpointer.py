@@ -15,12 +15,10 @@ from typing import Any, Literal
 import torch
 
 from suresave import events, saving
-from suresave.checkpointer import metrics as metric_values
 from suresave.checkpointer import resuming, stop_signals
 from suresave.checkpointer.directory import Folder
 from suresave.checkpointer.entries import LoaderEntry, OptimizerEntry, entries_of
-from suresave.checkpointer.rehearsal import rehearse
-from suresave.checkpointer.saver import Request, Saver
+from suresave.checkpointer.saver import Metrics, Request, Saver, read_metrics
 from suresave.checkpointer.schedule import Schedule
 from suresave.checkpointer.step_boundary import Boundary
 from suresave.distributed.store_team import current_team
@@ -29,7 +27,7 @@ from suresave.errors import CheckpointError, StorageError
 from suresave.formats import labels
 from suresave.policy.forecast import Forecast, forecast
 from suresave.policy.retention import Best, Every, Rule, rules_from
-from suresave.policy.skipped_updates import UpdateWatch
+from suresave.policy.skipped_updates import OptimizerSampler
 from suresave.saving import PathLike
 from suresave.signals import transparent
 from suresave.storage import background, targets
@@ -100,7 +98,6 @@ class Checkpointer:
         self._folder = Folder(path, self._policy.rescue_dir, self._rules)
         self._signals = stop_signals.Signals()
         self._handles_signals = signals
-        self._said: set[str] = set()
         self._metric_names: set[str] = set()
         self._save_count = 0
         self._job: Job[None] | None = None
@@ -229,7 +226,7 @@ class Checkpointer:
         self._is_saved = saved  # or being saved
         self._has_trained = self._is_wanted = False
         self._boundary = Boundary(self._entries)
-        self._updates = UpdateWatch(self._entries)
+        self._updates = OptimizerSampler([entry.value for entry in self._entries])
         self._schedule.restart(time.monotonic())
 
     def _advance(self, step: int, metrics: Mapping[str, Any] | None) -> None:
@@ -256,19 +253,21 @@ class Checkpointer:
                 "This run would rotate them away. Start the loop at resume() + 1, or choose "
                 "another folder.",
             )
-        if problems := metric_values.read(metrics)[1]:
+        if problems := read_metrics(metrics)[1]:
             raise TypeError(problems[0])
 
         def outlook(nbytes: int, room: int | None) -> Forecast:
             return forecast(nbytes, self._rules, self._every_steps, self._total_steps, room)
 
         is_first = not self._rehearsals
-        warm = rehearse(self._saver, self._folder, self._team, step, outlook, drop=not is_first)
+        warm = self._saver.rehearse(step, outlook, drop=not is_first)
         self._rehearsals += 1
         is_early = is_first and not self._has_optimizer_state()
         self._awaits_state_until = step + _STEPS_TO_AWAIT_OPTIMIZER_STATE if is_early else 0
         if self._saver.is_sharded and self._policy.rescue_dir is not None:
-            self._say_once("rescue_dir is not used: one rank's shard is no whole checkpoint.")
+            self._say_once(
+                "remark", "rescue_dir is not used: one rank's shard is no whole checkpoint."
+            )
         if self._in_background:
             self._side_job = Job(path, warm, log_failure=False)
             self._side_job.start()
@@ -331,11 +330,11 @@ class Checkpointer:
                     "recovered", f"Saving works again: step {self._job_step:,} is on the disk."
                 )
 
-    def _read(self, metrics: Mapping[str, Any]) -> metric_values.Metrics:
-        values, problems = metric_values.read(metrics)
+    def _read(self, metrics: Mapping[str, Any]) -> Metrics:
+        values, problems = read_metrics(metrics)
         self._metric_names.update(values)
         for problem in problems:
-            self._say_once(problem)
+            self._say_once("metrics", problem)
         return values
 
     def _record_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
@@ -362,13 +361,13 @@ class Checkpointer:
             for rule in self._rules:
                 if isinstance(rule, Best) and rule.metric not in names:
                     self._say_once(
-                        f"Best({rule.metric!r}) keeps nothing yet: no checkpoint has that metric."
+                        "retention",
+                        f"Best({rule.metric!r}) keeps nothing yet: no checkpoint has that metric.",
                     )
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said and self._team.rank == 0:
-            self._said.add(message)
-            events.warning("remark", message)
+    def _say_once(self, kind: events.Kind, message: str) -> None:
+        if self._team.rank == 0:
+            self._saver.warn_once(kind, [message])
 
     def _save_for_certain(self, ending: BaseException | None = None) -> None:
         """The last step, if the state is still what it was then."""

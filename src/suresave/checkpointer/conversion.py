@@ -5,8 +5,7 @@ tensors, with a note from which a resume rebuilds them.
 """
 
 import sys
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +15,14 @@ from suresave.formats import keypaths
 from suresave.formats.manifest import Dropped
 from suresave.tensors import trial_load, walking
 from suresave.tensors.tracing import Unsaveable
+from suresave.tensors.walking import Path, look_up, replace_at
 
-Path = tuple[Any, ...]
 # The path in the entry, "scalar", "array" or "dropped", and numpy's dtype and shape.
 Note = tuple[Path, str, str, tuple[int, ...]]
 
 _PLAIN = frozenset(
     {type(None), bool, int, float, str, torch.Tensor, torch.nn.Parameter, torch.dtype, torch.Size}
 )
-_MAPPINGS = (dict, OrderedDict, Counter)
 _LONGEST_INT_BITS = 2000  # weights_only reads none of more than 255 bytes
 
 
@@ -38,18 +36,12 @@ class Converter:
     dropped: list[Dropped] = field(default_factory=list)
 
     def convert(self, value: Any, path: Path = ()) -> Any:
-        kind = type(value)
+        return walking.rebuilt(value, self._convert_leaf, _is_unusual_mapping, path)
+
+    def _convert_leaf(self, path: Path, value: Any) -> Any:
         if _is_plain(value):
             return value
-        if kind in _MAPPINGS and all(map(_is_plain, value)):
-            copy: Any = kind()
-            for key, item in value.items():
-                copy[key] = item if _is_plain(item) else self.convert(item, (*path, key))
-            if hasattr(value, "_metadata"):  # a module's versions
-                copy._metadata = value._metadata
-            return copy
-        if kind is list or kind is tuple:
-            return kind(self.convert(item, (*path, index)) for index, item in enumerate(value))
+        kind = type(value)
         numpy = sys.modules.get("numpy")
         if numpy and kind is numpy.ndarray and value.dtype.kind in "biufcSUMm":
             self.notes.append((path, "array", value.dtype.str, value.shape))
@@ -92,27 +84,6 @@ def rebuild(value: Any, notes: Sequence[Note], live: Callable[[], Any]) -> Any:
     return value
 
 
-def replace_at(value: Any, path: Path, change: Callable[[Any], Any]) -> Any:
-    if not path:
-        return change(value)
-    changed = replace_at(value[path[0]], path[1:], change)
-    if isinstance(value, tuple):
-        return (*value[: path[0]], changed, *value[path[0] + 1 :])
-    value[path[0]] = changed
-    return value
-
-
-def look_up(value: Any, path: Path, default: Any = None) -> Any:
-    for key in path:
-        if isinstance(value, dict) and key not in value:  # a defaultdict would grow
-            return default
-        try:
-            value = value[key]
-        except (LookupError, TypeError):
-            return default
-    return value
-
-
 def _original(saved: Any, note: Note, live: Callable[[], Any]) -> Any:
     path, kind, dtype, shape = note
     if kind == "dropped":
@@ -129,6 +100,12 @@ def _tensor_of(array: Any) -> torch.Tensor:
         return torch.from_numpy(array)
     except (TypeError, ValueError):  # a dtype or byte order that torch lacks
         return torch.from_numpy(array.reshape(-1).view("uint8"))
+
+
+def _is_unusual_mapping(value: Any) -> bool:
+    if type(value) in walking.PLAIN_MAPPINGS:
+        return not all(map(_is_plain, value))
+    return isinstance(value, Mapping)
 
 
 def _is_plain(value: Any) -> bool:

@@ -4,32 +4,32 @@ import ctypes
 import io
 import pickle
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from suresave.checkpointer.conversion import Path
 from suresave.tensors import sampling, walking
-from suresave.tensors.walking import is_dtensor
+from suresave.tensors.walking import Path, is_dtensor
 
 _SAMPLED_VALUES = 256
 _ROW_WORDS = 1021  # a prime, so that rows of the data do not line up with it
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(value: Any) -> dict[Path, Any]:
     """Its tensors, and whatever holds none."""
-    items: Any = ()
-    if isinstance(value, dict) and all(type(key) in (str, int) for key in value):
-        items = value.items()
-    elif type(value) in (list, tuple):
-        items = list(enumerate(value))
-    if any(isinstance(item, (torch.Tensor, dict, list, tuple)) for _, item in items):
-        for key, item in items:
-            yield from leaves(item, (*path, key))
-    else:
-        yield path, value
+    found: dict[Path, Any] = {}
+    walking.rebuilt(value, found.__setitem__, _is_one_part)
+    return found
+
+
+def _is_one_part(container: Any) -> bool:
+    if isinstance(container, Mapping):
+        if not (isinstance(container, dict) and all(type(key) in (str, int) for key in container)):
+            return True
+        container = container.values()
+    return not any(isinstance(item, (torch.Tensor, dict, list, tuple)) for item in container)
 
 
 def digests(parts: dict[Path, Any], *, of_all_values: bool) -> dict[Path, int]:

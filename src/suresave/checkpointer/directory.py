@@ -5,25 +5,25 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 import filelock
 
 from suresave import events, phrasing
-from suresave.checkpointer import relabelling, shard_folders
+from suresave.checkpointer import relabelling
 from suresave.errors import CheckpointError, StorageError
 from suresave.formats import labels
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.labels import Label
 from suresave.policy import retention
 from suresave.policy.retention import Rule
-from suresave.storage import fault_messages, faults, targets, volumes
-from suresave.storage.os import system
+from suresave.storage import fault_messages, folder_transaction, folders, targets, volumes
 
 LOCK_NAME = ".suresave.lock"
 
+_SHARD_FILES = re.compile(rf"__\d+_0\.distcp|\.metadata|{labels.LABEL_FILE}|{labels.FRAME_FILE}")
 _NO_LOCKS = {errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}  # the last is Lustre's
 # filelock makes and deletes such a file, which rclone then brings back.
 _PROBE = re.compile(r"\.filelock-probe-[0-9a-f]+")
@@ -44,7 +44,7 @@ class Folder:
         with self._naming_faults():
             self._create()
             self._lock.acquire()
-            shard_folders.remove_unfinished(self.path)
+            folder_transaction.recover(self.path, shard_files=_SHARD_FILES)
         self.refresh()
 
     def reclaim(self) -> None:
@@ -66,21 +66,12 @@ class Folder:
     def _create(self) -> None:
         self.require_mounted()
         if not os.path.isdir(self.path):
-            os.makedirs(self.path, exist_ok=True)
-            system.flush_folder(os.path.dirname(self.path))
+            folders.create(self.path)
             self.require_mounted()  # only now is there a folder to note the mount of
 
-    @contextmanager
-    def _naming_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except OSError as error:
-            why = fault_messages.explain(error, self.path, os.path.join(self.path, LOCK_NAME), 0)
-            headline = why.headline.replace("save", "keep checkpoints in", 1)
-            message = "\n".join(filter(None, (headline, why.facts, why.advice)))
-            raise faults.as_checkpoint_error(error, message, self.path) from error
+    def _naming_faults(self) -> AbstractContextManager[None]:
+        lock = os.path.join(self.path, LOCK_NAME)
+        return fault_messages.naming_the_cause(self.path, lock, verb="keep checkpoints in")
 
     def refresh(self) -> None:
         with self._naming_faults():
@@ -127,16 +118,19 @@ class Folder:
         age = phrasing.duration(max(0, time.time() - newest.label.time))
         return f"The last good checkpoint is {newest.path}, saved {age} ago."
 
-    def used_bytes(self) -> int:
-        paths = [c.path for c in self.checkpoints if os.path.dirname(c.path) == self.path]
-        total = 0
-        for path in paths:
-            with suppress(OSError):
-                inside = (
-                    [os.path.join(path, n) for n in os.listdir(path)] if os.path.isdir(path) else []
-                )
-                total += sum(map(os.path.getsize, inside or [path]))
-        return total
+    def room_bytes(self) -> int | None:
+        """The free space, and what the checkpoints in this folder take."""
+        own = (c.path for c in self.checkpoints if os.path.dirname(c.path) == self.path)
+        free = volumes.free_bytes(self.path)
+        return None if free is None else free + sum(map(folders.tree_bytes, own))
+
+    def publish(self, transaction: folder_transaction.RenameTransaction) -> None:
+        """Only while no rank is writing."""
+        if os.path.isdir(transaction.target):  # one that a resume has passed over
+            folder_transaction.delete(transaction.target, _SHARD_FILES)
+        transaction.commit()
+        # Such as the folder of a save whose mount was away when it was to go.
+        folder_transaction.recover(self.path, shard_files=_SHARD_FILES)
 
     def make_way(self, path: str) -> None:
         """Move aside a sound file or a dead link of that name, which no Checkpointer wrote."""
@@ -202,9 +196,10 @@ class Folder:
         """A metric that is not on the disk keeps its own checkpoint, and pushes out no other."""
         unwanted = {each.path for each in known}
         for newer in ({}, self._unrecorded) if self._unrecorded else ({},):
-            labels = {c.path: newer.get(c.path, c.label) for c in known if c.label}
-            surplus = set(map(id, retention.surplus(list(labels.values()), self._rules)))
-            unwanted &= {path for path, label in labels.items() if id(label) in surplus}
+            records = (
+                Checkpoint.labelled(c.path, newer.get(c.path, c.label)) for c in known if c.label
+            )
+            unwanted &= {each.path for each in retention.surplus(records, self._rules)}
         return [each for each in known if each.path in unwanted]
 
     def _delete(self, checkpoint: Checkpoint) -> None:
@@ -214,7 +209,7 @@ class Folder:
             if checkpoint.label is None or on_disk.time != checkpoint.label.time:
                 return
             if checkpoint.is_sharded:
-                shard_folders.discard(checkpoint.path)
+                folder_transaction.delete(checkpoint.path, _SHARD_FILES)
             else:
                 os.unlink(checkpoint.path)
         except OSError as error:  # it stays on the list, for the next time

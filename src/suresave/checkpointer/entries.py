@@ -12,12 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from suresave import phrasing
-from suresave.checkpointer.conversion import Path, look_up
 from suresave.formats import keypaths
 from suresave.formats.labels import OWN_KEY
 from suresave.tensors import private, walking
 from suresave.tensors.health import Watched
-from suresave.tensors.walking import is_dtensor
+from suresave.tensors.walking import Path, is_dtensor, look_up
 
 # They tell the kinds of optimizer apart where a checkpoint does not name its own.
 _TELLING_SETTINGS = frozenset({"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "lambd"})

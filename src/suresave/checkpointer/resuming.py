@@ -1,5 +1,6 @@
 """Finds the newest checkpoint that is whole and finite on every rank, and restores it."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -13,12 +14,12 @@ from suresave.checkpointer.directory import Folder
 from suresave.checkpointer.entries import Entry
 from suresave.checkpointer.rollback import Backup
 from suresave.distributed.team import Team
-from suresave.errors import SUMMARIES, BadFileError, Cause, CheckpointError
+from suresave.errors import SUMMARIES, BadFileError, Cause, CheckpointError, in_context
 from suresave.formats import keypaths
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.labels import FRAME_FILE, OWN_KEY, Label, NewerRelease, resume_order
-from suresave.storage import faults
-from suresave.tensors import random_state
+from suresave.storage import fault_messages
+from suresave.tensors import random_state, walking
 
 # What says something about the file. Anything else, such as a lack of memory or a dropped mount,
 # is no reason to throw the newest checkpoint's work away.
@@ -50,7 +51,7 @@ def resume(
             if error.cause != "non-finite":
                 folder.passed_over.add(candidate.path)
             if team.rank == 0:
-                words = f"Passing over {candidate.path}: {_reason(error)}"
+                words = f"Passing over {candidate.path}: {error._brief}"
                 events.warning("passed-over", words, path=candidate.path, cause=error.cause)
             continue
         backup = Backup()
@@ -65,7 +66,7 @@ def resume(
             _announce(candidate, candidates, reading.remarks)
         return candidate.label
     if failures:
-        reasons = [f"{os.path.basename(c.path)}: {_reason(error)}" for c, error in failures[:5]]
+        reasons = [f"{os.path.basename(c.path)}: {error._brief}" for c, error in failures[:5]]
         raise CheckpointError(
             failures[0][1].cause,
             f"Cannot resume from {folder.path}: it holds checkpoints, but none is usable.\n"
@@ -74,11 +75,6 @@ def resume(
             "0, choose another folder or move these away.",
         )
     return None
-
-
-def _reason(error: CheckpointError) -> str:
-    lines = str(error).splitlines()
-    return " ".join(lines[:2]) if lines[0].startswith(("Cannot load", "On rank")) else lines[0]
 
 
 def _announce(taken: Checkpoint, candidates: Sequence[Checkpoint], remarks: Sequence[str]) -> None:
@@ -119,15 +115,11 @@ class _Reading:
             self._checkpoint.problem,
         )
         if isinstance(problem, NewerRelease):
-            raise NewerRelease(problem.cause, f"Cannot resume from {path}.\n{problem}")
+            raise in_context(copy.copy(problem), f"Cannot resume from {path}.")
         if isinstance(problem, CheckpointError):
-            raise type(problem)(
-                problem.cause, f"Cannot load {path}: {SUMMARIES[problem.cause]}.\n{problem}"
-            )
+            raise in_context(copy.copy(problem), f"Cannot load {path}: {SUMMARIES[problem.cause]}.")
         if problem is not None:
-            raise faults.as_checkpoint_error(
-                problem, f"Cannot load {path}: {problem.strerror}.", path
-            )
+            raise fault_messages.read_error(problem, path)
         assert label is not None
         if label.non_finite:
             names = phrasing.listing(label.non_finite)
@@ -151,7 +143,7 @@ class _Reading:
         for keys, name in self._state[OWN_KEY]["tensors"]:
             shape, dtype = self._shards.shape_and_dtype(name)
             stand_in = torch.empty(shape, dtype=dtype, device="meta")
-            conversion.replace_at(self._state, keys, lambda _, new=stand_in: new)  # type: ignore[misc]
+            walking.replace_at(self._state, keys, lambda _, new=stand_in: new)  # type: ignore[misc]
 
     def _check_fit(self) -> None:
         names = [entry.name for entry in self._entries]
@@ -194,7 +186,7 @@ class _Reading:
                 elif self._shards is not None:
                     saved = self._with_tensors(entry, saved, own["tensors"], live)
                 for path, part in mine["patches"].get(entry.name, ()):
-                    saved = conversion.replace_at(saved, path, lambda _, new=part: new)  # type: ignore[misc]
+                    saved = walking.replace_at(saved, path, lambda _, new=part: new)  # type: ignore[misc]
                 saved = conversion.rebuild(saved, notes.get(entry.name, ()), live)
                 self.remarks += entry.remarks(saved)
                 entry.restore(saved)
@@ -244,7 +236,7 @@ class _Reading:
                 if target is None:
                     target = torch.empty(shape, dtype=dtype, device="cpu")
                 targets[item] = target
-                saved = conversion.replace_at(saved, tuple(keys), lambda _, new=target: new)  # type: ignore[misc]
+                saved = walking.replace_at(saved, tuple(keys), lambda _, new=target: new)  # type: ignore[misc]
         self._shards.read_into(targets)
         return saved
 

@@ -1,7 +1,6 @@
 """The live state, copied to the host, so that a resume which fails halfway can be taken back."""
 
-import copy
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ class Backup:
             local = [private.local_tensor(tensor) for _, tensor in walking.tensors_in(state)]
             if walking.tensor_bytes(local) > memory.free_bytes() // (2 * memory.local_rank_count()):
                 raise MemoryError
-            self._taken.append((entry, self._copied(state)))
+            self._taken.append((entry, walking.rebuilt(state, self._on_the_host)))
         except Exception:  # no reason to refuse the resume
             self._missed.append(entry.name)
 
@@ -43,17 +42,11 @@ class Backup:
         random_state.restore(self._random)
         return self._missed
 
-    def _copied(self, value: Any) -> Any:
-        if (values := sampling.plain(value)) is not None:
-            on_host = values.to("cpu", copy=True)
-            if not is_dtensor(value):
-                return on_host
-            self._shards.append((values, on_host))
-        elif isinstance(value, MutableMapping):
-            twin = copy.copy(value) if isinstance(value, dict) else {}  # with a module's versions
-            for key, item in list(value.items()):
-                twin[key] = self._copied(item)
-            return twin
-        elif type(value) in (list, tuple):
-            return type(value)(map(self._copied, value))
+    def _on_the_host(self, path: object, value: Any) -> Any:
+        if (values := sampling.plain(value)) is None:
+            return value
+        on_host = values.to("cpu", copy=True)
+        if not is_dtensor(value):
+            return on_host
+        self._shards.append((values, on_host))
         return value

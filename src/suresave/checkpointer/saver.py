@@ -1,9 +1,10 @@
 """One save of a Checkpointer: a single file by rank 0, or a folder with a file from each rank."""
 
 import io
+import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,20 +13,29 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from suresave import events, phrasing, saving
-from suresave.checkpointer import capturing, shard_folders
+from suresave.checkpointer import capturing
 from suresave.checkpointer.capturing import Capture, Digests, Personal
 from suresave.checkpointer.directory import Folder
 from suresave.checkpointer.entries import Entry
-from suresave.checkpointer.metrics import Metrics
-from suresave.checkpointer.shard_folders import UNFINISHED_PREFIX
 from suresave.distributed.team import Meeting, Team, outcome_of
-from suresave.errors import CheckpointError
+from suresave.errors import CheckpointError, StorageError
 from suresave.formats import labels
 from suresave.formats.labels import FRAME_FILE, LABEL_FILE, LABEL_RECORD, OWN_KEY, Label
-from suresave.storage import activity, fault_messages, faults, targets, writer
-from suresave.storage.background import Job
+from suresave.policy import rehearsal
+from suresave.policy.forecast import Forecast
+from suresave.storage import (
+    activity,
+    fault_messages,
+    folders,
+    targets,
+    temporary_files,
+    writer,
+)
+from suresave.storage.background import Job, Snapshot
+from suresave.storage.buffers import BufferPool
+from suresave.storage.folder_transaction import RenameTransaction
 from suresave.storage.os import system
-from suresave.storage.pipeline import Contents
+from suresave.storage.pipeline import plain_file_of
 from suresave.storage.targets import PathTarget
 from suresave.storage.writer import Policy
 from suresave.tensors import health, planning
@@ -34,6 +44,7 @@ from suresave.tensors.planning import Prepared
 
 # Room in a label for what is known only once the weights have gone by, however JSON escapes it.
 _HEALTH_BYTES = health.MOST_NAMED * (12 * health.LONGEST_NAME_CHARS + 8) + 16
+Metrics = dict[str, float | str | None]
 
 
 @dataclass(frozen=True)
@@ -53,36 +64,63 @@ class Saver:
         self._folder = folder
         self._team = team
         self._token = token
-        self._said: set[str] = set()
         # All of a folder's jobs queue under its path.
         self._queue = PathTarget(folder.path, folder.path)
         self.is_sharded = False
 
-    def rehearse(self, step: int, *, drop: bool) -> tuple[Prepared, str]:
-        """Raises what a save or a resume would, and writes nothing. Also digests the shapes."""
-        path = self._path(step)
-        with _as_checkpoint_errors(path):
-            capture = Capture(self._entries, path, drop=drop)
-            self.is_sharded = capture.is_sharded
-            if self.is_sharded:
-                from suresave.distributed.dcp_writer import RankShards
+    def rehearse(
+        self, step: int, forecast: Callable[[int, int | None], Forecast], *, drop: bool
+    ) -> Callable[[], None]:
+        """Raises on all ranks what a save or a resume would. Returns what warms the buffers.
 
-                prepared = RankShards(capture.state, self._team.rank, path).prepared
-            else:
-                state = {**capture.state, OWN_KEY: capture.own_part()}
-                last_record = (LABEL_RECORD, _HEALTH_BYTES)
-                prepared = planning.prepare(
-                    state, "drop" if drop else "raise", path, last_record=last_record
-                )
-                if not drop:
-                    capture.rehearse_resume(path)
-            if self.is_sharded or self._team.rank == 0:
-                self._warn_once(prepared.plan.warnings)
-                target = PathTarget(path, system.native_path(path))
-                writer.rehearse(prepared.plan.nbytes, target, rename=self._team.rank == 0)
-            if self.is_sharded and self._team.rank == 0:
-                shard_folders.rehearse_rename(self._folder.path, self._token)
-            return prepared, capture.shape_digest()
+        `forecast` takes a checkpoint's size and the room for checkpoints.
+        """
+        path, is_first = self._path(step), self._team.rank == 0
+        needs: list[tuple[BufferPool, int]] = []
+
+        def plan_and_reserve() -> tuple[int, str]:
+            with _as_checkpoint_errors(path):
+                capture = Capture(self._entries, path, drop=drop)
+                self.is_sharded = capture.is_sharded
+                prepared = self._plan_a_rehearsal(capture, path, drop)
+                nbytes = prepared.plan.nbytes
+                if self.is_sharded or is_first:
+                    self.warn_once("state", prepared.plan.warnings)
+                    rehearsal.try_the_disk(
+                        PathTarget(path, system.native_path(path)),
+                        nbytes,
+                        renames_file=is_first,
+                        renames_folder=is_first and self.is_sharded,
+                    )
+                    needs.append((prepared.payload.pool, nbytes))
+                return nbytes, capture.shape_digest()
+
+        def tell(ranks: list[tuple[int, str]]) -> None:
+            sizes, shape_digests = zip(*ranks, strict=True)
+            capturing.require_alike(shape_digests)
+            nbytes = sum(sizes) if self.is_sharded else sizes[0]
+            outlook = forecast(nbytes, self._folder.room_bytes())
+            rehearsal.report(outlook, f"{self._folder.path}: {outlook.text}", nbytes)
+
+        def warm() -> None:
+            for pool, nbytes in needs:
+                pool.warm(nbytes + nbytes // 100)  # the plain values may grow a little
+
+        self._team.all_decide("rehearse a save", plan_and_reserve, tell)
+        return warm
+
+    def _plan_a_rehearsal(self, capture: Capture, path: str, drop: bool) -> Prepared:
+        if self.is_sharded:
+            from suresave.distributed.dcp_writer import RankShards
+
+            return RankShards(capture.state, self._team.rank, path).prepared
+        state = {**capture.state, OWN_KEY: capture.own_part()}
+        prepared = planning.prepare(
+            state, "drop" if drop else "raise", path, last_record=(LABEL_RECORD, _HEALTH_BYTES)
+        )
+        if not drop:
+            capture.rehearse_resume(path)
+        return prepared
 
     def start(self, request: Request, *, alone: bool = False) -> Job[None]:
         """Returns once the state may change. The job's outcome is the same on every rank."""
@@ -129,11 +167,12 @@ class Saver:
         meeting.gather("arrival")  # which raises what has failed on any rank
         ranks: list[Personal] = meeting.gather("personal")
         for name in capturing.differing_weights(self._entries, ranks):
-            self._warn_once(
+            self.warn_once(
+                "state",
                 [
                     f"The ranks' {name!r} are not the same, so each rank's own is saved, by way of "
                     "rank 0's memory. Under DDP they would be."
-                ]
+                ],
             )
         return ranks
 
@@ -153,47 +192,50 @@ class Saver:
             already_dropped=capture.dropped,
             last_record=(LABEL_RECORD, len(label.encode()) + _HEALTH_BYTES),
         )
-        self._warn_once(prepared.plan.warnings)
+        self.warn_once("state", prepared.plan.warnings)
         scan = Scan(prepared.payload, capture.watched())
         scan.end_with(lambda health: _with_health(label, [health]).encode())
 
-        def commit(contents: Contents) -> None:
+        def commit(snapshot: Snapshot | None) -> None:
             try:
                 with _as_checkpoint_errors(path):
                     self._folder.reclaim()
                     self._folder.make_way(path)
-                    outcome = writer.write_file(
-                        contents, targets.resolve_path(path), request.policy
-                    )
-            except CheckpointError:
+                    target, options = targets.resolve_path(path), _options(request.policy)
+                    outcome = saving.run_save(prepared, target, options, snapshot=snapshot).outcome
+            finally:
                 self._folder.adopt_rescue_copies()
-                raise
-            self._warn_once(outcome.warnings)
-            self._folder.adopt_rescue_copies()
-            saving.record_saved(path, prepared.plan.nbytes, outcome.flaw)
-            self._saved(path, _with_health(label, [scan.health]))
+            self.warn_once("file-system", outcome.warnings.values())
+            self._saved(
+                path, _with_health(label, [scan.health]), prepared.plan.nbytes, outcome.flaw
+            )
 
-        return self._write(
-            request, prepared, lambda contents: meeting.conclude(lambda: commit(contents))
-        )
+        return self._write(request, prepared, lambda taken: meeting.conclude(lambda: commit(taken)))
 
     def _start_shards(self, request: Request, meeting: Meeting, path: str, own: Any) -> Job[None]:
         from suresave.distributed import dcp_writer
 
-        rank = self._team.rank
-        unique = f"{self._token}-{crc32(meeting.name.encode()):08x}"
-        staging = os.path.join(self._folder.path, UNFINISHED_PREFIX + unique)
-        file = os.path.join(staging, dcp_writer.file_name(rank))
+        rank, policy = self._team.rank, replace(request.policy, rescue_dir=None)
+        tag = f"{self._token}-{crc32(meeting.name.encode()):08x}"
+        hidden = temporary_files.agreed_path(self._folder.path, "shards", tag)
+        transaction, name = RenameTransaction(hidden, path), dcp_writer.file_name(rank)
+
+        def write(snapshot: Snapshot | None) -> tuple[dcp_writer.Written, Health]:
+            with _as_checkpoint_errors(path), _naming_a_cleaner(transaction):
+                self._folder.require_mounted()
+                os.makedirs(hidden, exist_ok=True)
+                target = PathTarget(os.path.join(path, name), os.path.join(hidden, name))
+                saving.run_save(mine.prepared, target, _options(policy), snapshot=snapshot)
+                return mine.written(), scan.health
 
         def finish(write: Callable[[], tuple[dcp_writer.Written, Health]]) -> None:
             try:
                 meeting.bring("report", outcome_of(write))
                 meeting.conclude(commit)
             except CheckpointError:
-                with suppress(OSError):  # rank 0 may have cleared up before this rank wrote
-                    os.unlink(file)
+                folders.discard(os.path.join(hidden, name))  # rank 0 may have cleared up before
                 with suppress(OSError):
-                    os.rmdir(staging)
+                    os.rmdir(hidden)
                 raise
 
         def commit() -> None:
@@ -210,12 +252,18 @@ class Saver:
                         LABEL_FILE: label.encode(),
                     }
                     sizes = {dcp_writer.file_name(r): each.nbytes for r, each in enumerate(written)}
-                    shard_folders.commit(staging, path, sizes, files, request.policy)
+                    _require_all_shards(transaction, sizes)
+                    for file, data in files.items():
+                        place = targets.resolve_path(os.path.join(hidden, file))
+                        writer.write_file(plain_file_of([data]), place, policy)
+                    self._folder.publish(transaction)
             except CheckpointError:
-                shard_folders.abandon(staging)
+                # Shards can be read only through their metadata. With that they are a checkpoint.
+                if os.path.exists(os.path.join(hidden, dcp_writer.METADATA_FILE)):
+                    transaction.abort()
+                transaction.discard()
                 raise
-            saving.record_saved(path, sum(sizes.values()), "")
-            self._saved(path, label)
+            self._saved(path, label, sum(sizes.values()), "")
 
         try:
             if isinstance(own, CheckpointError):
@@ -224,27 +272,17 @@ class Saver:
                 mine = dcp_writer.RankShards(own[0].state, rank, path)
                 frame = capturing.Frame(own[0].state if rank == 0 else {}, mine.items)
                 scan = Scan(mine.prepared.payload, own[0].watched())
-
-                def write(contents: Contents) -> tuple[dcp_writer.Written, Health]:
-                    with _as_checkpoint_errors(path):
-                        self._folder.require_mounted()
-                        target = PathTarget(os.path.join(path, dcp_writer.file_name(rank)), file)
-                        policy = replace(request.policy, rescue_dir=None)
-                        with shard_folders.staged(staging, path):
-                            writer.write_file(contents, target, policy)
-                        return mine.written(), scan.health
-
-                return self._write(request, mine.prepared, lambda c: finish(lambda: write(c)))
+                return self._write(request, mine.prepared, lambda s: finish(lambda: write(s)))
         except CheckpointError as error:
             fail = _raising(error)
             return self.queue(request, lambda: finish(fail))
 
     def _write(
-        self, request: Request, prepared: Prepared, finish: Callable[[Contents], None]
+        self, request: Request, prepared: Prepared, finish: Callable[[Snapshot | None], None]
     ) -> Job[None]:
         if not request.in_background:
-            return self.queue(request, lambda: finish(prepared.payload))
-        return saving.write_in_background(
+            return self.queue(request, lambda: finish(None))
+        return saving.in_background(
             prepared,
             self._queue,
             lambda snapshot: _reporting(request, lambda: finish(snapshot)),
@@ -267,7 +305,8 @@ class Saver:
             world_size=world_size,
         )
 
-    def _saved(self, path: str, label: Label) -> None:
+    def _saved(self, path: str, label: Label, nbytes: int, flaw: str) -> None:
+        saving.record_saved(path, nbytes, flaw, step=label.step)
         previous = self._folder.newest_good()
         self._folder.add(path, label)
         if label.non_finite:
@@ -292,11 +331,40 @@ class Saver:
                 "The model is not learning, or the state holds another model than the trained one.",
             )
 
-    def _warn_once(self, messages: Sequence[str]) -> None:
+    def warn_once(self, kind: events.Kind, messages: Iterable[str]) -> None:
         for message in messages:
-            if message not in self._said:
-                self._said.add(message)
-                events.warning("state", message)
+            events.warning(kind, message, once=f"{self._token} {message}")
+
+
+def _options(policy: Policy) -> saving.Options:
+    return saving.Options(policy, "drop", is_counted=False)
+
+
+def _require_all_shards(transaction: RenameTransaction, sizes: dict[str, int]) -> None:
+    for rank, (name, nbytes) in enumerate(sizes.items()):
+        shard = os.path.join(transaction.path, name)
+        if not os.path.isfile(shard) or os.path.getsize(shard) != nbytes:
+            raise StorageError(
+                "incomplete-directory",
+                f"Cannot save {transaction.target}: rank 0 does not see the shard that rank {rank} "
+                "wrote.\nThe folder must be on a file system that all ranks share, and out of a "
+                "cleaner's reach.",
+            )
+
+
+@contextmanager
+def _naming_a_cleaner(transaction: RenameTransaction) -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        if error.cause != "bad-path" or os.path.isdir(transaction.path):
+            raise
+        raise StorageError(
+            "storage-lost",
+            f"Cannot save {transaction.target}: its unfinished folder {transaction.path} has "
+            f"vanished.\nKeep a cleaner or a sync client away from {temporary_files.PREFIX}* "
+            "folders there.",
+        ) from error
 
 
 def _with_health(label: Label, ranks: Sequence[Health]) -> Label:
@@ -307,11 +375,7 @@ def _with_health(label: Label, ranks: Sequence[Health]) -> Label:
 
 
 def _saved_bytes(state: object) -> bytes:
-    saving.write(
-        planning.prepare(state, "drop", FRAME_FILE),
-        targets.resolve(buffer := io.BytesIO()),
-        Policy(),
-    )
+    saving.run_save(state, targets.resolve(buffer := io.BytesIO()), _options(Policy()))
     return buffer.getvalue()
 
 
@@ -334,13 +398,27 @@ def _reporting(request: Request, work: Callable[[], None]) -> None:
 def _as_checkpoint_errors(path: str) -> Iterator[None]:
     """Whatever goes wrong has to reach the other ranks, and `on_failure`, with a cause."""
     try:
-        with saving.naming_memory_errors(path):
+        with fault_messages.naming_the_cause(path, path), saving.naming_memory_errors(path):
             yield
-    except CheckpointError:
-        raise
-    except OSError as error:
-        why = fault_messages.explain(error, path, path, 0)
-        message = "\n".join(filter(None, (why.headline, why.facts, why.advice)))
-        raise faults.as_checkpoint_error(error, message, path) from error
     except torch.cuda.OutOfMemoryError as error:
         raise CheckpointError("device-memory", f"Cannot save {path}: {error}") from error
+
+
+def read_metrics(metrics: Mapping[str, Any]) -> tuple[Metrics, list[str]]:
+    """The values, with None for NaN and infinity, and what is wrong with those left out.
+
+    Reading a tensor waits for its device.
+    """
+    values: Metrics = {}
+    problems = []
+    for name, value in metrics.items():
+        if value is None or isinstance(value, str):
+            values[str(name)] = value
+            continue
+        try:
+            number = float(value.detach() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            problems.append(f"The metric {name!r} is not a single number: {error}")
+        else:
+            values[str(name)] = number if math.isfinite(number) else None
+    return values, problems

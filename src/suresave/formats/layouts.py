@@ -1,18 +1,25 @@
-"""Which files a checkpoint that is a folder must have. A new layout is one more rule in `RULES`."""
+"""Which files a checkpoint that is a folder must have: one `Layout` for each way of writing one.
 
+`verify`, a resume and a trainer's rotation all go by these.
+"""
+
+import fnmatch
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from suresave import phrasing
 from suresave.formats import limits
+from suresave.formats.checkpoint import Checkpoint
+from suresave.storage import folders
 
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
 _TRAINER_FOLDER = re.compile(r"(tmp-)?checkpoint-\d+")
+TRAINER_MARK = "checkpoint-is-incomplete.txt"  # during its save at SIGTERM
 _TRAINER_STATE = "trainer_state.json"
 _WEIGHTS = (
     "*.safetensors", "*model*.bin", "*model*.pt", "*model*.pth", "*.h5", "*.msgpack", "*.gguf",
@@ -31,15 +38,22 @@ _MOST_NAMES = 20
 class Folder:
     path: str
     names: frozenset[str]  # of its files and its folders
+    custom_count: int = 0  # the objects that a script has registered with Accelerate, if known
 
     def has(self, *patterns: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in patterns for name in self.names)
+        return any(
+            fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in self.names
+        )
+
+    def is_huge(self, name: str) -> bool:
+        path = os.path.join(self.path, name)
+        return os.path.isfile(path) and os.path.getsize(path) > limits.JSON_BYTES
 
     def read(self, name: str) -> bytes | None:
         """A small file's bytes. None where it cannot be read."""
         path = os.path.join(self.path, name)
         try:
-            if not os.path.isfile(path) or os.path.getsize(path) > limits.JSON_BYTES:
+            if not os.path.isfile(path) or self.is_huge(name):
                 return None
             with open(path, "rb") as file:
                 return file.read()
@@ -52,6 +66,48 @@ class Folder:
         except (ValueError, RecursionError):
             return None
         return fields if isinstance(fields, dict) else None
+
+
+Rule = Callable[[Folder], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    # What shows that its save did not come to the end. A resume passes over such a folder.
+    unfinished: Rule = lambda folder: ()
+    # What else is missing. A user may have deleted that, and the trainer may do without.
+    lacking: Rule = lambda folder: ()
+    recognises: Callable[[Folder], bool] = lambda folder: True
+    numbered: re.Pattern[str] | None = None  # the names that the trainer gives, with their step
+    last_archives: tuple[str, ...] = ()  # the files that it writes last, if torch.save does
+
+    def __call__(self, folder: Folder) -> list[str]:
+        """All that is wrong with a folder, and nothing for one of another kind."""
+        return [*self.lacking(folder), *self.unfinished(folder)] if self.recognises(folder) else []
+
+    def is_whole(self, path: str, custom_count: int = 0) -> bool:
+        folder = Folder(path, frozenset(folders.names_in(path)), custom_count)
+        last = (name for glob in self.last_archives for name in fnmatch.filter(folder.names, glob))
+        return not any(self.unfinished(folder)) and all(
+            zipfile.is_zipfile(os.path.join(path, name)) for name in last
+        )
+
+    def steps_in(self, parent: str) -> dict[str, int]:
+        """By path, the lowest first."""
+        assert self.numbered is not None
+        matches = filter(None, map(self.numbered.fullmatch, folders.names_in(parent)))
+        found = ((os.path.join(parent, match[0]), int(match[1])) for match in matches)
+        return {
+            path: step
+            for path, step in sorted(found, key=lambda pair: pair[1])
+            if os.path.isdir(path)
+        }
+
+    def checkpoints_in(self, parent: str, custom_count: int = 0) -> list[Checkpoint]:
+        return [
+            Checkpoint(path, step, step, is_whole=self.is_whole(path, custom_count))
+            for path, step in self.steps_in(parent).items()
+        ]
 
 
 def _lacks(names: list[str], which: str) -> str:
@@ -106,10 +162,8 @@ def _is_trainers(folder: Folder) -> bool:
     return any(os.path.exists(os.path.join(parent, other, _TRAINER_STATE)) for other in siblings)
 
 
-def _trainer(folder: Folder) -> Iterator[str]:
+def _trainer_lacks(folder: Folder) -> Iterator[str]:
     """Hugging Face's Trainer writes the weights, then the state to resume from, then its own."""
-    if not _is_trainers(folder):
-        return
     if not folder.has(*_WEIGHTS) and not folder.has("config.json", "adapter_config.json"):
         yield "It lacks the model's weights."
     # With save_only_model it writes none of them.
@@ -117,10 +171,15 @@ def _trainer(folder: Folder) -> Iterator[str]:
         lacking = [name for name, forms in _TRAINER_RESUME_FILES.items() if not folder.has(*forms)]
         if lacking:
             yield _lacks(lacking, "which Trainer needs to resume")
+
+
+def _trainer_unfinished(folder: Folder) -> Iterator[str]:
     if not folder.has(_TRAINER_STATE):
         yield _lacks([_TRAINER_STATE], "which Trainer writes last")
-    elif folder.read_json(_TRAINER_STATE) is None:
+    elif folder.read_json(_TRAINER_STATE) is None and not folder.is_huge(_TRAINER_STATE):
         yield f"Its {_TRAINER_STATE} is cut short or damaged."
+    if folder.has(TRAINER_MARK):
+        yield f"It holds {TRAINER_MARK}, which Trainer removes at the end of its save."
 
 
 def _pretrained(folder: Folder) -> Iterator[str]:
@@ -137,10 +196,17 @@ def _pretrained(folder: Folder) -> Iterator[str]:
             yield f"It lacks the weights of the model that its {name} describes."
 
 
-def _accelerate(folder: Folder) -> Iterator[str]:
-    is_accelerates = folder.has("optimizer.bin") and not _is_trainers(folder)
-    if is_accelerates and not folder.has("random_states_*.pkl"):
+def _is_accelerates(folder: Folder) -> bool:
+    return folder.has("optimizer.bin") and not _is_trainers(folder)
+
+
+def _accelerate_unfinished(folder: Folder) -> Iterator[str]:
+    """Each rank writes its random state after the large files, and then rank 0 the custom ones."""
+    custom = (f"custom_checkpoint_{number}.pkl" for number in range(folder.custom_count))
+    if not folder.has("random_states_*.pkl"):
         yield _lacks(["random_states_0.pkl"], "which Accelerate writes after the optimizer")
+    elif folder.has("random_states_0.pkl") and (lacking := sorted({*custom} - folder.names)):
+        yield _lacks(lacking, "which Accelerate writes last")
 
 
 def _deepspeed(folder: Folder) -> Iterator[str]:
@@ -149,11 +215,11 @@ def _deepspeed(folder: Folder) -> Iterator[str]:
         yield _lacks([tag], "to which its file latest points")
 
 
-# Each yields what is wrong with a folder, and nothing for a folder of another kind.
-RULES: tuple[Callable[[Folder], Iterator[str]], ...] = (
-    _shards,
-    _pretrained,
-    _trainer,
-    _accelerate,
-    _deepspeed,
+TRAINER = Layout(_trainer_unfinished, _trainer_lacks, _is_trainers, re.compile(r"checkpoint-(\d+)"))
+ACCELERATE = Layout(
+    _accelerate_unfinished,
+    recognises=_is_accelerates,
+    numbered=re.compile(r"checkpoint_(\d+)"),
+    last_archives=("random_states_*.pkl", "custom_checkpoint_*.pkl"),
 )
+RULES = (Layout(_shards), Layout(_pretrained), TRAINER, ACCELERATE, Layout(_deepspeed))

@@ -1,1 +1,1 @@
-"""Protects trainers that know nothing of suresave: the launcher, and the patches it installs."""
+"""Entry points that other programs import by name, so they never move."""

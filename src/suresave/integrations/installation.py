@@ -1,4 +1,7 @@
-"""Switches protection on in this process."""
+"""Switches protection on in this process.
+
+`protection/startup/sitecustomize.py` imports `activate` from here, and may be of another release.
+"""
 
 import atexit
 import os
@@ -6,12 +9,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
+from suresave import frameworks
 from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
-from suresave.integrations import patches
-from suresave.protection import announcing, run_log, settings
+from suresave.protection import run_log, settings, trainer_logs
 from suresave.protection.keep import renames
-from suresave.protection.protected_run import Run, closing_words
+from suresave.protection.protected_run import Run
 from suresave.protection.settings import DEFAULT_WAIT_SECONDS, Settings
+from suresave.protection.summary import closing_words
 
 _run: Run | None = None
 
@@ -57,7 +61,7 @@ def activate(chosen: Settings | None = None) -> None:
     if _run is None:
         _run = Run(chosen)
         _run.listen()
-        patches.install_all(_run)
+        frameworks.install_all(_run)
     else:
         _run.configure(chosen)
     if chosen.keep:
@@ -67,5 +71,5 @@ def activate(chosen: Settings | None = None) -> None:
 def _finish(owner_pid: int) -> None:
     if _run is not None and os.getpid() == owner_pid:
         _run.announcer.note_log_files()
-        announcing.announce_after_the_end(closing_words(_run.log, _run.housekeeper), _run.log)
+        trainer_logs.announce_after_the_end(closing_words(_run.log, _run.housekeeper), _run.log)
         _run.log.remove()

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,10 +10,9 @@ from typing import Any, Literal
 import wrapt
 
 from suresave import saving, signals
-from suresave.integrations import lightning_paths
+from suresave.frameworks import lightning
 from suresave.protection.settings import DEFAULT_WAIT_SECONDS
 from suresave.storage import targets
-from suresave.tensors import planning
 
 __all__ = ["SureSaveIO"]
 
@@ -67,19 +65,16 @@ class SureSaveIO(_TorchCheckpointIO):  # type: ignore[misc, valid-type]
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
         """Blocks until the file is on the disk. Lightning calls it on rank 0."""
-        local = lightning_paths.local_path(path)
+        local = lightning.local_path(path)
         if local is None or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        began = time.perf_counter()
-        os.makedirs(lightning_paths.folder_of(local), exist_ok=True)
-        target = lightning_paths.target(local)
+        os.makedirs(lightning.folder_of(local), exist_ok=True)
+        target = lightning.target(local)
         resolved = targets.resolve_path(target) if isinstance(target, str) else target
         policy = saving.make_policy(self._wait_for_space, self._rescue_dir)
-        with saving.counting_failure(resolved, checkpoint), saving.naming_memory_errors(local):
-            prepared = planning.prepare(checkpoint, self._unpicklable, local)
-            outcome = saving.write(prepared, resolved, policy)
-        for message in saving.report_of(prepared.plan, resolved, outcome, began).warnings:
+        saved = saving.run_save(checkpoint, resolved, saving.Options(policy, self._unpicklable))
+        for message in saved.report.warnings:
             warnings.warn(f"In the checkpoint: {message}", stacklevel=1)
 
 

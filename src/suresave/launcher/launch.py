@@ -15,9 +15,10 @@ from dataclasses import replace
 from typing import NoReturn
 
 from suresave import diagnosis, events
-from suresave.protection import announcing, journal, run_log
-from suresave.protection.protected_run import Run, closing_words
+from suresave.protection import journal, run_log, trainer_logs
+from suresave.protection.protected_run import Run
 from suresave.protection.settings import Settings
+from suresave.protection.summary import closing_words
 from suresave.storage.os import system
 from suresave.version import __version__
 
@@ -45,8 +46,8 @@ def launch(command: Sequence[str], settings: Settings) -> NoReturn:
             words = "There is no summary, as the folder for temporary files cannot be written."
         events.record("ended", status=status, seconds=time.monotonic() - began)
         if why := _explain_end(status, oom_kills_before):
-            announcing.announce_after_the_end(why, run.log)
-        announcing.announce_after_the_end(words, run.log)
+            trainer_logs.announce_after_the_end(why, run.log)
+        trainer_logs.announce_after_the_end(words, run.log)
     finally:
         run.log.remove()
     _end_like(status)

@@ -1,4 +1,4 @@
-"""Whether what `keep` retains will fit the disk. A pure function of a few numbers."""
+"""Whether the checkpoints to come will fit the disk, and when it will be full. It does no I/O."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from suresave import phrasing
 from suresave.policy.retention import Best, Every, Last, Rule
+
+_UNKNOWN_ROOM = "the disk does not say how much is free."
 
 
 class Forecast(NamedTuple):
@@ -20,7 +22,16 @@ def forecast(
     total_steps: int | None,
     room_bytes: int | None,
 ) -> Forecast:
-    """`room_bytes` is the free space plus what the folder's checkpoints take already."""
+    """`room_bytes` is the free space plus what the folder's checkpoints take already.
+
+    Without `rules`, nobody knows how many there will be.
+    """
+    if not rules:
+        text = f"A checkpoint takes {phrasing.size(nbytes)}"
+        if room_bytes is None:
+            return Forecast(True, f"{text}; {_UNKNOWN_ROOM}")
+        room, count = phrasing.size(room_bytes), room_bytes // nbytes
+        return Forecast(count > 0, f"{text}, and the disk ({room} free) has room for {count:,}.")
     count = max((rule.n for rule in rules if isinstance(rule, Last)), default=1)
     count += sum(rule.n for rule in rules if isinstance(rule, Best))
     count += 1  # the new one is whole before an old one goes
@@ -34,7 +45,7 @@ def forecast(
     text += "At most" if total_steps is not None or not strides else "At first"
     text += f" {count:,} will exist at a time ({phrasing.size(count * nbytes)})"
     if room_bytes is None:
-        return Forecast(True, f"{text}; the disk does not say how much is free.")
+        return Forecast(True, f"{text}; {_UNKNOWN_ROOM}")
     room = phrasing.size(room_bytes)
     if count * nbytes > room_bytes:
         return Forecast(
@@ -47,3 +58,20 @@ def forecast(
         last_step = (room_bytes // nbytes - count + 1) * min(strides)
         text += f" With Every, it will be full at about step {last_step:,}."
     return Forecast(True, text)
+
+
+def by_the_clock(shown: str, nbytes: int, interval_seconds: float, free_bytes: int | None) -> str:
+    """For a folder of which no setting is known, but which has been seen to grow."""
+    interval = max(interval_seconds, 1e-3)
+    text = (
+        f"{shown} grows by {phrasing.size(nbytes)} every {phrasing.duration(interval)} "
+        f"({phrasing.size(nbytes * 3600 / interval)} an hour)."
+    )
+    if free_bytes is None:
+        return text
+    more = free_bytes // nbytes
+    return (
+        f"{text} If nothing is deleted, the disk ({phrasing.size(free_bytes)} free) will be full "
+        f"in about {phrasing.duration((more + 1) * interval)}, after "
+        f"{phrasing.count(more, 'more checkpoint')}."
+    )

@@ -1,10 +1,12 @@
-"""What to keep. Each rule is a pure function of the checkpoints' labels."""
+"""What to keep. Each rule is a pure function of the checkpoints' records."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from suresave.formats.labels import Label
+from suresave.formats.checkpoint import Checkpoint
 
 
 def _require_count(name: str, value: object) -> None:
@@ -21,8 +23,8 @@ class Last:
     def __post_init__(self) -> None:
         _require_count("Last's n", self.n)
 
-    def _select(self, labels: Sequence[Label]) -> Iterable[Label]:
-        return labels[-self.n :]
+    def _select(self, checkpoints: Sequence[Checkpoint]) -> Iterable[Checkpoint]:
+        return [each for each, count, _ in _with_successors(checkpoints) if count < self.n]
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,14 @@ class Best:
         if self.mode not in ("min", "max"):
             raise ValueError(f"Best's mode must be 'min' or 'max', not {self.mode!r}.")
 
-    def _select(self, labels: Sequence[Label]) -> Iterable[Label]:
+    def _select(self, checkpoints: Sequence[Checkpoint]) -> Iterable[Checkpoint]:
         sign = 1 if self.mode == "min" else -1
         scored = [
-            (sign * value, label)
-            for label in labels
-            if isinstance(value := label.metrics.get(self.metric), (int, float))
-            and not label.non_finite
+            (sign * value, each)
+            for each in checkpoints
+            if isinstance(value := each.metrics.get(self.metric), (int, float)) and each.is_finite
         ]
-        return [label for _, label in sorted(scored, key=lambda pair: pair[0])[: self.n]]
+        return [each for _, each in sorted(scored, key=lambda pair: pair[0])[: self.n]]
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ class Every:
     def __post_init__(self) -> None:
         _require_count("Every's steps", self.steps)
 
-    def _select(self, labels: Sequence[Label]) -> Iterable[Label]:
-        return [label for label in labels if label.step % self.steps == 0]
+    def _select(self, checkpoints: Sequence[Checkpoint]) -> Iterable[Checkpoint]:
+        return [each for each in checkpoints if each.step % self.steps == 0]
 
 
 Rule = Last | Best | Every
@@ -75,14 +76,33 @@ def rules_from(keep: int | Rule | Sequence[int | Rule]) -> list[Rule]:
     return rules  # type: ignore[return-value]
 
 
-def surplus(labels: Sequence[Label], rules: Sequence[Rule]) -> list[Label]:
-    """What nothing keeps. The newest checkpoint and the newest finite one always stay."""
-    ordered = sorted(labels, key=lambda label: label.sequence)
-    regular = [label for label in ordered if label.interrupted is None]
-    interrupted = [label for label in ordered if label.interrupted is not None]
-    kept = [label for rule in rules for label in rule._select(regular)]
-    # Interrupted ones count for no rule. Only a later one of their kind takes their place.
-    for kind in (regular, interrupted):
-        kept += kind[-1:] + [label for label in kind if not label.non_finite][-1:]
-    kept_ids = set(map(id, kept))
-    return [label for label in ordered if id(label) not in kept_ids]
+def surplus(checkpoints: Iterable[Checkpoint], rules: Sequence[Rule]) -> list[Checkpoint]:
+    """What may be deleted, the oldest first. Rules ignore the interrupted ones.
+
+    Whatever the rules, a checkpoint stays if it is its trainer's best, or until a later, whole one
+    has all of its parts and is as finite. That is judged by comparison, as a mask never is finite.
+    """
+    ordered = sorted(checkpoints, key=lambda each: each.order)
+    regular = [each for each in ordered if not each.interrupted]
+    kept = {each for rule in rules for each in rule._select(regular)}
+    return [
+        each
+        for each, _, least_non_finite in _with_successors(ordered)
+        if not (each in kept or each.is_best or each.non_finite < least_non_finite)
+    ][::-1]
+
+
+def least_needed_first(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """For a trainer whose own limit says how many go: last the newest, and before it the best."""
+    newest = max(checkpoints, key=lambda each: each.order, default=None)
+    return sorted(checkpoints, key=lambda c: (c is newest, c.is_best, c.is_whole, c.order))
+
+
+def _with_successors(ordered: Sequence[Checkpoint]) -> Iterator[tuple[Checkpoint, int, float]]:
+    """The newest first, each with the count of its successors and their lowest `non_finite`."""
+    later: dict[frozenset[Hashable], list[int]] = defaultdict(list)  # running minimums, by parts
+    for each in reversed(ordered):
+        found = [lowest for parts, lowest in later.items() if each.parts <= parts]
+        yield each, sum(map(len, found)), min((lowest[-1] for lowest in found), default=math.inf)
+        if each.is_whole:
+            later[each.parts].append(min([each.non_finite, *later[each.parts][-1:]]))

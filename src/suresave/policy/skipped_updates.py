@@ -1,4 +1,9 @@
-"""When skipped updates are worth a warning, and its words."""
+"""Notices a run that goes through its steps without learning.
+
+`SkipWatch` judges. It is told of each update where a loss scaler can be hooked. A `Checkpointer`
+adds no hooks, as those also fire for a skipped fused step and would make torch.compile compile
+again, so `OptimizerSampler` works it out. Both read a device only now and then, as that waits.
+"""
 
 import math
 from collections import deque
@@ -8,9 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from suresave import events
-from suresave.checkpointer.entries import Entry, OptimizerEntry
-from suresave.protection.protected_run import Run
-from suresave.tensors import private
+from suresave.tensors import private, sampling
 
 STEPS_BETWEEN_LOOKS = 25
 # A loss scale's warm-up skips one step for each halving: at most 32, from the highest start in use.
@@ -19,22 +22,10 @@ _NEARLY_ALL = 0.9
 _PROBED_VALUES = 64
 
 
-def is_stall(skipped_in_window: int) -> bool:
-    return skipped_in_window >= _NEARLY_ALL * WINDOW_STEPS
-
-
-def stall_warning(step: int, skipped: int, scale: float | None) -> str:
-    scale_note = "" if scale is None else f" The loss scale is down to {scale:.3g}."
-    return (
-        f"Step {step:,}: {skipped} of the last {WINDOW_STEPS} updates were skipped, so the model "
-        f"is not learning.{scale_note} Gradients that overflow in fp16 cause this: try bf16, or "
-        "look for a loss that is NaN."
-    )
-
-
 class SkipWatch:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, topic: str = "stall") -> None:
+        """Of those with the same `topic`, such as one on each rank, only the first warns."""
+        self._topic = topic
         self._steps = 0
         self._unread: list[Sequence[Any]] = []
         self._window: deque[bool] = deque(maxlen=WINDOW_STEPS)
@@ -43,23 +34,27 @@ class SkipWatch:
     def after_update(
         self, overflows: Sequence[Any], scale: Callable[[], float | None], step: int | None = None
     ) -> None:
-        """The update was skipped if any of `overflows` is true.
-
-        They may be tensors on a device. Reading those waits for it, so they are read only now and
-        then, as is `scale`. Without `step`, the calls are counted.
-        """
+        """It was skipped if any of `overflows` is true. Without `step`, the calls are counted."""
         self._steps += 1
         self._unread.append(overflows)
-        if len(self._unread) < STEPS_BETWEEN_LOOKS:
-            return
-        unread, self._unread = self._unread, []
-        self._window.extend(map(any, unread))
-        skipped = sum(self._window)
-        was_stalled, self._is_stalled = self._is_stalled, is_stall(skipped)
-        if self._is_stalled and not was_stalled:
-            step = self._steps if step is None else step
+        if len(self._unread) >= STEPS_BETWEEN_LOOKS:
+            unread, self._unread = self._unread, []
+            self._window.extend(map(any, unread))
+            self.after_window(self._steps if step is None else step, sum(self._window), scale)
+
+    def after_window(
+        self, step: int, skipped: int, scale: Callable[[], float | None], *, is_quiet: bool = False
+    ) -> None:
+        was_stalled, self._is_stalled = self._is_stalled, skipped >= _NEARLY_ALL * WINDOW_STEPS
+        if self._is_stalled and not (was_stalled or is_quiet):
+            note = "" if (now := scale()) is None else f" The loss scale is down to {now:.3g}."
             events.warning(
-                "not-learning", stall_warning(step, skipped, scale()), once=f"stall {step}"
+                "not-learning",
+                f"Step {step:,}: {skipped} of the last {WINDOW_STEPS} updates were skipped, so the "
+                f"model is not learning.{note} Gradients that overflow in fp16 cause this: try "
+                "bf16, or look for a loss that is NaN.",
+                once=self._topic and f"{self._topic} {step}",
+                step=step,
             )
 
 
@@ -88,15 +83,15 @@ def skipped_between(before: Look, after: Look, backoff: float) -> int:
     return min(WINDOW_STEPS, round(max(by_scale, by_count)))
 
 
-class UpdateWatch:
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self._optimizers = [entry for entry in entries if isinstance(entry, OptimizerEntry)]
-        scalers = (e.value for e in entries if isinstance(e.value, torch.amp.GradScaler))
+class OptimizerSampler:
+    def __init__(self, state: Sequence[object]) -> None:
+        self._optimizers = [each for each in state if isinstance(each, torch.optim.Optimizer)]
+        scalers = (each for each in state if isinstance(each, torch.amp.GradScaler))
         self._scaler = next((scaler for scaler in scalers if scaler.is_enabled()), None)
         self._looks: deque[Look] = deque(maxlen=WINDOW_STEPS // STEPS_BETWEEN_LOOKS + 1)
         self._calls = 0
         self._calls_without_rate = 0
-        self._is_stalled = False
+        self._watch = SkipWatch(topic="")
 
     def after_step(self, step: int) -> None:
         if not self._optimizers and self._scaler is None:
@@ -114,8 +109,8 @@ class UpdateWatch:
             self._look(step)
 
     def _has_rate(self, may_wait: bool) -> bool:
-        for entry in self._optimizers:
-            for group in entry.value.param_groups:
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
                 rate = group.get("lr")
                 if isinstance(rate, torch.Tensor) and not (may_wait or rate.is_cpu):
                     if not self._calls_without_rate:  # as it was at the last look
@@ -125,42 +120,34 @@ class UpdateWatch:
         return not self._optimizers
 
     def _look(self, step: int) -> None:
-        counts = [_update_count(entry) for entry in self._optimizers]
+        counts = [_update_count(optimizer) for optimizer in self._optimizers]
         uncounted = [e for e, count in zip(self._optimizers, counts, strict=True) if count is None]
         scale = None if self._scaler is None else private.scaler_scale(self._scaler)
-        self._looks.append(Look(scale, counts, [p for entry in uncounted for p in _probes(entry)]))
+        self._looks.append(
+            Look(scale, counts, [p for optimizer in uncounted for p in _probes(optimizer)])
+        )
         if len(self._looks) != self._looks.maxlen:
             return
         before, after = self._looks[0], self._looks[-1]
         if not (after.weights or any(count is not None for count in counts)):
             after = after._replace(weights=[0])  # with nothing to compare, nothing is frozen
         backoff = 0.5 if self._scaler is None else self._scaler.get_backoff_factor()
+        is_said = self._calls_without_rate >= WINDOW_STEPS  # with its cause
         skipped = skipped_between(before, after, backoff)
-        was_stalled, self._is_stalled = self._is_stalled, is_stall(skipped)
-        if self._is_stalled and not was_stalled and self._calls_without_rate < WINDOW_STEPS:
-            events.warning("not-learning", stall_warning(step, skipped, scale))
+        self._watch.after_window(step, skipped, lambda: scale, is_quiet=is_said)
 
 
 def _spread(items: Sequence[Any]) -> list[Any]:
     return [items[index] for index in {0, len(items) // 2, len(items) - 1}] if items else []
 
 
-def _update_count(entry: OptimizerEntry) -> float | None:
-    states = _spread(list(entry.value.state.values()))
+def _update_count(optimizer: torch.optim.Optimizer) -> float | None:
+    states = _spread(list(optimizer.state.values()))
     counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
     return max((float(private.local_tensor(count)) for count in counts), default=None)
 
 
-def _probes(entry: OptimizerEntry) -> list[int]:
-    trained = [parameter for parameter in entry.parameters if parameter.requires_grad]
-    probes = []
-    for parameter in _spread(trained):
-        local = private.local_tensor(parameter).detach()
-        if (
-            type(local) is torch.Tensor
-            and local.is_contiguous()
-            and local.untyped_storage().nbytes()
-        ):
-            values = local.view(-1)[:: max(1, local.numel() // _PROBED_VALUES)]
-            probes.append(hash(tuple(values.tolist())))
-    return probes
+def _probes(optimizer: torch.optim.Optimizer) -> list[int]:
+    trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    readable = (each for each in map(sampling.plain, _spread(trained)) if each is not None)
+    return [hash(tuple(sampling.spread(each, _PROBED_VALUES).tolist())) for each in readable]

@@ -1,4 +1,6 @@
-"""A save that only its own library can make. It writes a sibling, so its failure costs nothing."""
+"""One file that a trainer saves. It goes down the write path, or if only its own library can write
+it, that writes a sibling, so that a failure costs nothing.
+"""
 
 import io
 import os
@@ -11,20 +13,21 @@ from typing import Any
 
 from suresave import events, phrasing, saving, signals
 from suresave.errors import CheckpointError, Unsaved, also
-from suresave.protection import retiring, small_files, state_rescue
-from suresave.protection.keep.deleting import CHECKPOINT_FROM_BYTES
+from suresave.protection import small_files, state_rescue
 from suresave.protection.keep.examination import Examination
 from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run
+from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.storage import (
-    atomic_file,
+    after_commit,
     faults,
     folders,
     in_place,
+    room,
     targets,
-    temporary_files,
     writer,
 )
+from suresave.storage.atomic_file import AtomicFile
 from suresave.storage.os import system
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 from suresave.tensors import planning, walking
@@ -47,72 +50,6 @@ class Save:
     stock_renames: bool = False
     stock_opens_first: bool = False  # before it knows whether the state can be saved
     makes_folder: bool = False
-
-
-def write(run: Run, save: Save, target: PathTarget, nbytes: int, *, flush: bool) -> tuple[Any, str]:
-    """Returns what the library did, and why that was not atomic or durable."""
-    previous_bytes = os.path.getsize(target.path) if os.path.isfile(target.path) else 0
-    is_refused = os.path.exists(target.path) and not (
-        os.path.isfile(target.path) and os.access(target.path, os.W_OK)
-    )
-    if target.stock_renames or is_refused:  # the library's own error is the one to show
-        return save.stock(target.path), _flush(target.path) if flush else ""
-    if not (reason := _why_in_place(target, max(nbytes, previous_bytes))):
-        hidden = temporary_files.new_path(target.folder)
-        try:
-            os.mkdir(hidden)
-        except OSError:
-            reason = "nothing can be made beside it"
-        else:
-            try:
-                return _write_beside(save, target, hidden, flush)
-            except (faults.RenameRefused, faults.FileHeld) as error:
-                if not (reason := writer.why_overwrite(error, target, nbytes, True)):
-                    raise
-            finally:
-                folders.discard(hidden)
-    with run.bridging():
-        if previous_bytes:
-            if save.stock_opens_first:
-                save.stock(os.devnull)
-            run.warn_of_overwrite(target.shown, reason)
-            run.bridge(target.path)
-        result = save.stock(target.path if isinstance(save.target, PathTarget) else save.target)
-        _flush(target.path)
-    return result, writer.not_atomic(reason)
-
-
-def _why_in_place(target: PathTarget, nbytes: int) -> str | None:
-    if in_place.is_held(target):
-        return writer.HELD
-    probe = atomic_file.AtomicFile(target, trust_free_space=True)
-    try:
-        atomic_file.require_renames(target.folder)
-        with probe:
-            probe.reserve(nbytes)
-    except OSError as error:
-        return writer.why_overwrite(error, target, nbytes, probe.created)
-    return None
-
-
-def _write_beside(save: Save, target: PathTarget, hidden: str, flush: bool) -> tuple[Any, str]:
-    # Under its own name, which torch writes into the archive.
-    path = os.path.join(hidden, os.path.basename(target.shown))
-    result = save.stock(path)
-    atomic_file.inherit(target.path, path)
-    is_flushed = not flush or folders.flush_file(path)
-    atomic_file.replace_patiently(path, target.path)
-    if flush:
-        system.flush_folder(target.folder)
-    return result, "" if is_flushed else writer.NO_FLUSH
-
-
-def _flush(path: str) -> str:
-    with suppress(PermissionError):  # a file that may be written, but not read
-        if folders.flush_file(path):
-            system.flush_folder(os.path.dirname(path))
-            return ""
-    return writer.NO_FLUSH
 
 
 def redirect(run: Run, save: Save) -> Any:
@@ -167,14 +104,15 @@ def _write(run: Run, save: Save, target: PathTarget | OpenFileTarget) -> None:
     began = time.perf_counter()
     try:
         if save.makes_folder:
-            small_files.make_folder(run, os.path.dirname(target.path or ""), is_reported=False)
+            small_files.make_folder(run, os.path.dirname(target.path or ""))
         with saving.naming_memory_errors(target.shown):
             prepared = save.prepare(target.shown)
             if prepared.alteration is None:
                 nbytes = prepared.plan.nbytes
                 in_burst = _before_writing(run, target, nbytes)
                 examination = None if in_burst else _examine(run, save.state, nbytes, prepared)
-                outcome = saving.write(prepared, target, run.policy(flush=not in_burst))
+                options = saving.Options(run.policy(flush=not in_burst), is_counted=False)
+                outcome = saving.run_save(prepared, target, options).outcome
     except (CheckpointError, Unprotectable):
         raise
     except Exception as error:
@@ -184,7 +122,7 @@ def _write(run: Run, save: Save, target: PathTarget | OpenFileTarget) -> None:
     if prepared.alteration is not None:
         # The program may have its own way out, such as to save the state dict instead.
         why = planning.explain_alteration(prepared.alteration, target.shown)
-        events.error("failed", why, cause="unpicklable")
+        events.error("failed", why, cause="unpicklable", path=target.shown)
         try:
             raise prepared.alteration.stock_error
         finally:
@@ -192,8 +130,7 @@ def _write(run: Run, save: Save, target: PathTarget | OpenFileTarget) -> None:
     if prepared.plan.dropped or nbytes >= CHECKPOINT_FROM_BYTES:
         for message in prepared.plan.warnings:
             events.warning("state", f"Saving {target.shown}: {message}", once=message)
-    for message in outcome.warnings:
-        events.warning("file-system", message, once=message.replace(target.shown, ""))
+    small_files.warn_of(outcome)
     _report(run, target, nbytes, began, outcome.flaw, in_burst, examination)
 
 
@@ -207,7 +144,7 @@ def _write_by_stock(run: Run, save: Save, target: PathTarget, reason: str) -> An
             "error and no pause.",
             once=f"by stock {reason}",
         )
-    result, flaw = write(run, save, target, estimate, flush=not in_burst)
+    result, flaw = _write_beside(run, save, target, estimate, flush=not in_burst)
     with suppress(OSError):
         nbytes = os.path.getsize(target.path)
         examination = None if in_burst else _examine(run, save.state, nbytes, None)
@@ -215,12 +152,63 @@ def _write_by_stock(run: Run, save: Save, target: PathTarget, reason: str) -> An
     return result
 
 
+def _write_beside(
+    run: Run, save: Save, target: PathTarget, nbytes: int, *, flush: bool
+) -> tuple[Any, str]:
+    """Returns what the library did, and why that was not atomic or durable."""
+    previous_bytes = os.path.getsize(target.path) if os.path.isfile(target.path) else 0
+    is_refused = os.path.exists(target.path) and not (
+        os.path.isfile(target.path) and os.access(target.path, os.W_OK)
+    )
+    if target.stock_renames or is_refused:  # the library's own error is the one to show
+        return save.stock(target.path), _flush(target.path) if flush else ""
+    if not (reason := _why_in_place(target, max(nbytes, previous_bytes))):
+        with AtomicFile(target) as file:
+            try:
+                path = file.path_to_write(under_its_name=True)
+            except OSError:
+                reason = "nothing can be made beside it"
+            else:
+                result = save.stock(path)
+                try:
+                    return result, "" if file.commit(flush=flush) or not flush else writer.NO_FLUSH
+                except (faults.RenameRefused, faults.FileHeld) as error:
+                    if not (reason := room.Refusal(error, target, nbytes, True).why_overwrite()):
+                        raise
+    with run.bridging():
+        if previous_bytes:
+            if save.stock_opens_first:
+                save.stock(os.devnull)
+            run.warn_of_overwrite(target.shown, reason)
+            run.bridge(target.path)
+        result = save.stock(target.path if isinstance(save.target, PathTarget) else save.target)
+        _flush(target.path)
+    return result, writer.not_atomic(reason)
+
+
+def _why_in_place(target: PathTarget, nbytes: int) -> str | None:
+    if in_place.is_held(target):
+        return writer.HELD
+    refusal = room.refusal_of(target, nbytes, renamed=True)
+    return None if refusal is None else refusal.why_overwrite()
+
+
+def _flush(path: str) -> str:
+    with suppress(PermissionError):  # a file that may be written, but not read
+        if folders.flush_file(path):
+            system.flush_folder(os.path.dirname(path))
+            return ""
+    return writer.NO_FLUSH
+
+
 def _before_writing(run: Run, target: PathTarget | OpenFileTarget, nbytes: int) -> bool:
     """Returns whether the file is part of a burst."""
     in_burst = run.is_part_of_burst(nbytes, target.path)
     if not in_burst:
         run.housekeeper.before_save(target.path, nbytes)
-    retiring.before_writing(run, target, nbytes)
+    if (pending := after_commit.current.get()) and isinstance(target, PathTarget):
+        pending.spare(target.shown)
+        run.make_room(pending, target, nbytes)
     return in_burst
 
 
@@ -284,7 +272,7 @@ def _offer_a_rescue(run: Run, save: Save, error: Exception) -> None:
         f.shown if isinstance(f, PathTarget) else f if targets.is_path(f) else getattr(f, "name", 0)
     )
     if isinstance(name, (str, os.PathLike)):
-        shown = run.staged.final_name(os.fsdecode(name)) if run.staged else os.fsdecode(name)
+        shown = run.final_name(os.fsdecode(name))
         Unsaved(shown, save.state, save.prepare).attach_to(error)
         state_rescue.arm(lambda: run.settings)
 

@@ -1,16 +1,17 @@
 """Hooks into another library only where it looks as expected.
 
-A patch finds all of its seams before it wraps the first, so that it applies whole or not at all.
+A `Seam` is a function that has been found, and that a wrapper can take the place of.
 """
 
 import functools
 import inspect
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
+
+from packaging.version import InvalidVersion, Version
 
 
 class UnknownVersion(Exception):
@@ -91,20 +92,17 @@ def part_of(package: ModuleType, path: str) -> Any:
 
 
 def version_of(module: ModuleType) -> str:
-    """Of the module's package. Empty while that is being imported and has not set it yet."""
+    """Of the module's package."""
     package = sys.modules.get(module.__name__.partition(".")[0])
     return str(vars(package).get("__version__", "")) if package else ""
 
 
 def release_of(module: ModuleType) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version_of(module))[:2]))
-
-
-def require_version(module: ModuleType, lowest: tuple[int, ...], *, below: tuple[int, ...]) -> None:
-    numbers = release_of(module)
-    if numbers and not lowest <= numbers < below:
-        start, end = (".".join(map(str, bound)) for bound in (lowest, below))
-        raise UnknownVersion(f"suresave knows those from {start} and before {end}")
+    """Empty if its package gives no version that can be read."""
+    try:
+        return Version(version_of(module)).release
+    except InvalidVersion:
+        return ()
 
 
 def rebind(original: object, replacement: object) -> None:

@@ -4,30 +4,76 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 from suresave import events, phrasing, signals
 from suresave.errors import CheckpointError
 from suresave.events import Event
 from suresave.protection import journal, summary
-from suresave.protection.announcing import Announcer
 from suresave.protection.keep import tracking
-from suresave.protection.keep.deleting import CHECKPOINT_FROM_BYTES
 from suresave.protection.keep.housekeeping import Housekeeper
 from suresave.protection.keep.names import read_name
 from suresave.protection.keep.traits import Traits
 from suresave.protection.run_log import Entry, RunLog
-from suresave.protection.settings import Settings
-from suresave.protection.staged import Staged
-from suresave.storage import failed_saves, folders, rescue, targets
+from suresave.protection.settings import CHECKPOINT_FROM_BYTES, Settings
+from suresave.protection.trainer_logs import Announcer
+from suresave.storage import folders, rescue, room, targets, temporary_files
+from suresave.storage.after_commit import AfterCommit
+from suresave.storage.folder_transaction import PointerTransaction
+from suresave.storage.targets import PathTarget
 from suresave.storage.writer import Policy, not_atomic
 
 # More small files than this in a minute are a data set being written, not checkpoints.
 _BURST_FILES = 100
 _BURST_SECONDS = 60
+
+
+@dataclass
+class Staged:
+    """The files of a checkpoint that is a folder, while that is not finished."""
+
+    target: str = ""  # the checkpoint's folder, as the trainer spells it
+    is_counted: bool = False  # by this rank, for all
+    folder: str = ""  # the hidden one, if there is one
+    home: str = ""  # the folder that it mirrors, as the trainer spells it
+    flaw: str = ""
+    traits: dict[str, Traits] = field(default_factory=dict)  # of this rank's files, by real path
+    began: float = field(default_factory=time.perf_counter)
+    _before: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def watch(self, target: str, *, is_counted: bool) -> None:
+        """Call it before any rank writes. A save inside another's is a part of that."""
+        if not self.target:
+            self.target, self.is_counted = target, is_counted
+            self._before = _listing(targets.real_path(target)) if is_counted else {}
+
+    def holds(self, path: str | None) -> bool:
+        if path is None or not self.target:
+            return False
+        inside = path.startswith(os.path.join(targets.real_path(self.target), ""))
+        return inside or (bool(self.folder) and os.path.basename(self.folder) in path)
+
+    def final_name(self, path: str) -> str:
+        """Where something in a hidden folder will be. Any other path is returned as it is."""
+        if not self.folder or os.path.basename(self.folder) not in path:
+            return PointerTransaction.final_name(path)
+        rest = path.partition(os.path.basename(self.folder))[2].lstrip("/" + os.sep)
+        return os.path.join(self.home, rest) if rest else self.home
+
+    def written(self) -> list[str]:
+        """The checkpoint's files, also those that the trainer and the other ranks wrote."""
+        found = set(self.traits)
+        for path, now in (
+            _listing(targets.real_path(self.target)).items() if self.is_counted else ()
+        ):
+            if path not in self._before and os.path.isdir(path):
+                found.update(folders.files_in(path))
+            elif now != self._before.get(path) and os.path.isfile(path):
+                found.add(path)
+        return sorted(found)
 
 
 class Run:
@@ -41,6 +87,8 @@ class Run:
         self.pending_flaw = ""  # of the next save, for which its predecessor has had to go
         self.buffered_traits: dict[int, Traits] = {}  # of the latest few, by size
         self.staged: Staged | None = None
+        # By framework, what it calls its best checkpoints.
+        self.best_sources: dict[str, Callable[[], Iterable[object]]] = {}
         self.configure(settings)
 
     def listen(self) -> None:
@@ -58,7 +106,7 @@ class Run:
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
-        self.housekeeper = Housekeeper(settings, self.log)
+        self.housekeeper = Housekeeper(settings, self.log, self.best_sources)
 
     def policy(self, *, rescues: bool = True, flush: bool = True) -> Policy:
         from suresave import saving  # not before the first save: it needs all of torch
@@ -103,12 +151,31 @@ class Run:
             message += f" What is at risk is first copied to {self.settings.rescue_dir}."
         events.warning("at-risk", message, once=f"flaw {not_atomic(reason)}")
 
+    def make_room(self, pending: AfterCommit, target: PathTarget, nbytes: int) -> None:
+        """Lets the trainer delete first, as it meant to, where the new one fits no other way."""
+        doomed = pending.doomed()
+        freed = sum(folders.tree_bytes(p) for p in doomed if _share_a_disk(p, target.folder))
+        refusal = room.refusal_of(room.anywhere_in(target.folder), nbytes) if freed else None
+        if refusal is not None and refusal.ends_by_freeing(freed):
+            old, reason = os.path.basename(doomed[0]), "there is no room for both"
+            self.warn_of_risk(
+                reason, f"{old} is deleted first, before {target.shown}", "loses both"
+            )
+            self.pending_flaw = not_atomic(reason)
+            for path in filter(os.path.exists, doomed):
+                self.bridge(path)
+            pending.run()
+
+    def final_name(self, path: str) -> str:
+        """Where something in a hidden folder will be. Any other path is returned as it is."""
+        return self.staged.final_name(path) if self.staged else path
+
     def bridge(self, path: str, names: Iterable[str] | None = None) -> None:
         """Copy a checkpoint that is about to be at risk, until the next is on the disk."""
         if self.settings.rescue_dir is not None:
             try:
                 self._bridges.append(rescue.copy(path, self.settings.rescue_dir, names))
-            except OSError as error:
+            except (OSError, CheckpointError) as error:
                 events.warning(
                     "not-rescued", f"The rescue copy of {path} failed: {error}.", once="bridge"
                 )
@@ -120,7 +187,7 @@ class Run:
         try:
             yield
             for path in self._bridges:
-                rescue.remove(path)
+                folders.discard(path)
         except BaseException:
             for path in self._bridges:
                 events.error("rescued", f"A whole copy of the previous checkpoint is at {path}.")
@@ -183,8 +250,11 @@ class Run:
         self.housekeeper.after_rename()
 
     def failed(self, error: CheckpointError) -> None:
-        # Some trainers swallow the error, and go on as if they had a checkpoint.
-        events.error("failed", str(error), cause=error.cause)
+        """Says it once, as some trainers swallow it and go on as if they had a checkpoint."""
+        if not error._is_reported:
+            error._is_reported = True
+            path = self.final_name(getattr(error, "filename", None) or "")
+            events.error("failed", str(error), cause=error.cause, path=path)
 
     def passed_through(self, nbytes: int, reason: str) -> None:
         if nbytes >= CHECKPOINT_FROM_BYTES:
@@ -206,7 +276,9 @@ class Run:
         self, shown: str, path: str, nbytes: int, seconds: float, flaw: str, files: list[Entry]
     ) -> None:
         flaw, self.pending_flaw = flaw or self.pending_flaw, ""
-        self._record(path, nbytes, flaw, files)
+        # The launcher may be of the first release, which reads `atomic`.
+        details = {"path": path, "nbytes": nbytes, "flaw": flaw, "atomic": not flaw}
+        self._record_files("saved", files, seconds=seconds, **details)
         if nbytes >= CHECKPOINT_FROM_BYTES:
             size = phrasing.size(nbytes)
             if flaw:
@@ -226,16 +298,12 @@ class Run:
             self.announcer.note_log_files()
             self.housekeeper.after_save([file["path"] for file in files], nbytes)
 
-    def _record(self, path: str, nbytes: int, flaw: str, files: list[Entry]) -> None:
-        # The launcher may be of the first release, which reads `atomic`.
-        self._record_files("saved", files, path=path, nbytes=nbytes, flaw=flaw, atomic=not flaw)
-
     def _record_files(self, kind: events.Kind, files: list[Entry], **details: object) -> None:
         best = self.housekeeper.best_held(files[0]["path"]) if files else []
         events.record(kind, files=files, best=best, **details)
 
     def _warn_unprotected(self, nbytes: int, reason: str) -> None:
-        events.warning("at-risk", unprotected_warning(nbytes, reason), once="unprotected")
+        events.warning("at-risk", summary.unprotected_warning(nbytes, reason), once="unprotected")
 
 
 def _described(traits: Mapping[str, Traits], folder: str | None) -> list[Entry]:
@@ -249,30 +317,19 @@ def _described(traits: Mapping[str, Traits], folder: str | None) -> list[Entry]:
     return files
 
 
-def unprotected_warning(nbytes: int, reason: str) -> str:
-    return f"A save of {phrasing.size(nbytes)} passed through unprotected: {reason}."
+def _listing(folder: str) -> dict[str, dict[str, int]]:
+    """Not of the folders in it, which may hold a data set."""
+    listing = {}
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if not (entry.name.startswith(temporary_files.PREFIX) or entry.is_symlink()):
+                with suppress(OSError):
+                    listing[entry.path] = tracking.fingerprint(entry.path)
+    return listing
 
 
-def closing_words(log: RunLog, housekeeper: Housekeeper) -> str:
-    """Ends the run's housekeeping, and says how it all went."""
-    lines = list(_unfinished_folders(log))
-    if summary.unwritten_buffers(log) and events.is_first("unprotected"):
-        nbytes = log.of_kind("buffered")[-1]["nbytes"]
-        lines.append(unprotected_warning(nbytes, summary.IN_MEMORY))
+def _share_a_disk(one: str, other: str) -> bool:
     try:
-        idle_globs = housekeeper.finish()
-    except OSError as error:
-        idle_globs = []
-        lines.append(f"--keep could not finish: {error}.")
-    return "\n".join([*lines, summary.summarize(log, idle_globs)])
-
-
-def _unfinished_folders(log: RunLog) -> Iterator[str]:
-    """Those that some rank was still writing into when the run ended."""
-    for event in {event["path"]: event for event in log.of_kind("staging")}.values():
-        if not folders.tree_bytes(event["path"]):
-            continue
-        if not event["has_failed"]:
-            yield f"A save did not finish. What it had written is in {event['path']}."
-        elif kept := failed_saves.keep_staged(event["path"], event["relative"]):
-            yield failed_saves.describe(kept)
+        return os.lstat(one).st_dev == os.stat(other).st_dev
+    except OSError:
+        return False

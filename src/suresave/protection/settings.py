@@ -15,6 +15,7 @@ _VARIABLE = "SURESAVE_RUN"
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 DEFAULT_WAIT_SECONDS = 3600
+CHECKPOINT_FROM_BYTES = 1_000_000  # smaller files are protected alike, but pass without a word
 
 
 @dataclass(frozen=True)

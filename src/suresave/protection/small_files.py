@@ -1,65 +1,74 @@
-"""The small jobs around a trainer's large files: folders and pointer files.
+"""The small jobs around a trainer's large files: folders, pointer files and links.
 
-Each pauses on a full disk and names its cause, as a save does.
+Each is whole or not at all, pauses on a full disk and names its cause, as a save does.
 """
 
+import io
+import locale
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from suresave import events, saving, signals
+from suresave import events, signals
 from suresave.errors import CheckpointError
 from suresave.protection.protected_run import Run
-from suresave.storage import fault_messages, faults, targets, temporary_files, writer
-from suresave.storage.atomic_file import replace_patiently
-from suresave.storage.os import system
-from suresave.storage.pipeline import plain_file_of
-from suresave.storage.reading import Extent, Reader
-from suresave.tensors.flat_files import prepare_bytes
-
-_ROOM_FOR_A_CHORE_BYTES = 256 << 10
+from suresave.storage import fault_messages, faults, folders, room, targets, volumes, writer
+from suresave.storage.atomic_file import AtomicFile
+from suresave.storage.pipeline import contents_of, plain_file_of
+from suresave.storage.retries import Result
 
 
 @signals.transparent
-def write_text(run: Run, path: str, text: str, encoding: str) -> None:
-    """What `open(path, "w")` would write, but whole or not at all, and on the disk."""
-    data = text.replace("\n", os.linesep).encode(encoding)
+def write_text(run: Run, path: str, text: str, encoding: str = "") -> None:
+    """What `open(path, "w", encoding=encoding)` would write."""
+    data = text.replace("\n", os.linesep).encode(encoding or locale.getpreferredencoding(False))
     with reporting(run):
-        target = targets.resolve_path(path)
-        shown = run.staged.final_name(path) if run.staged else path
-        policy = run.policy(rescues=False)
-        saving.write(prepare_bytes(memoryview(data)), replace(target, shown=shown), policy)
+        target = replace(targets.resolve_path(path), shown=run.final_name(path))
+        writer.write_file(plain_file_of([data]), target, run.policy(rescues=False))
 
 
-def make_folder(run: Run, folder: str, *, is_reported: bool = True) -> None:
-    """With its parents. A power cut does not take away the new ones."""
-    new, path = [], os.path.abspath(folder)
-    while not os.path.exists(path) and path != os.path.dirname(path):
-        new.append(path)
-        path = os.path.dirname(path)
+@contextmanager
+def open_text(run: Run, path: str) -> Iterator[io.StringIO]:
+    """In place of `with open(path, "w")`. The text is kept, so that a pause can write it again."""
+    yield (text := io.StringIO())
+    write_text(run, path, text.getvalue())
 
-    def make() -> None:
-        os.makedirs(folder, exist_ok=True)
-        for made in new:
-            system.flush_folder(os.path.dirname(made))
 
-    patiently(run, folder, path, make, is_reported=is_reported)
+def make_folder(run: Run, folder: str) -> None:
+    with reporting(run), naming_the_cause(folder):
+        patiently(run, folder, lambda: folders.create(folder))
+
+
+def link(run: Run, source: str, pointer: str) -> None:
+    """A relative link, or a copy where there are no links."""
+    with reporting(run), naming_the_cause(pointer):
+        is_linked = patiently(run, pointer, lambda: _link(source, pointer))
+    if not is_linked:
+        words = f"{pointer} is a copy, as no link can be made there."
+        events.info(
+            "file-system", words, once=f"no links {os.path.dirname(os.path.abspath(pointer))}"
+        )
+        copy(run, source, pointer)
 
 
 @signals.transparent
-def patiently(
-    run: Run, shown: str, folder: str, chore: Callable[[], object], *, is_reported: bool = True
-) -> None:
-    """Does something that takes little room in `folder`, and waits if there is none."""
-    with reporting(run) if is_reported else nullcontext(), naming_the_cause(shown, folder):
-        try:
-            chore()
-        except OSError as error:
-            if faults.cause_of(error) not in faults.NO_ROOM:
-                raise
-            wait_for_room(run, shown, folder, _ROOM_FOR_A_CHORE_BYTES)
-            chore()
+def copy(run: Run, source: str, pointer: str) -> None:
+    with contents_of(source) as contents, reporting(run):
+        target = targets.in_place_of_link(pointer)
+        warn_of(writer.write_file(contents, target, run.policy(rescues=False)))
+
+
+def warn_of(outcome: writer.Outcome) -> None:
+    for topic, message in outcome.warnings.items():
+        events.warning("file-system", message, once=topic)
+
+
+@signals.transparent
+def patiently(run: Run, path: str, write: Callable[[], Result]) -> Result:
+    """Repeats a write of something small at `path`, each time that there may be room."""
+    with reporting(run):
+        return room.patiently(write, run.final_name(path), path, run.policy())
 
 
 @contextmanager
@@ -71,77 +80,24 @@ def reporting(run: Run) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def naming_the_cause(shown: str, folder: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except OSError as error:
-        path = os.path.join(os.path.abspath(folder), os.path.basename(shown))
-        why = fault_messages.explain(error, shown, path, _ROOM_FOR_A_CHORE_BYTES)
-        message = "\n".join(filter(None, (why.headline, why.facts, why.advice)))
-        raise faults.as_checkpoint_error(error, message, shown) from error
+def naming_the_cause(shown: str) -> AbstractContextManager[None]:
+    folder = volumes.nearest_folder(os.path.dirname(os.path.abspath(shown)))
+    path = os.path.join(folder, os.path.basename(shown))
+    return fault_messages.naming_the_cause(shown, path, room.SMALL_FILES_BYTES)
 
 
-@signals.transparent
-def wait_for_room(run: Run, shown: str, folder: str, nbytes: int) -> None:
-    """The write path knows how to pause, so it gets a file to write."""
-    probe = targets.PathTarget(shown, temporary_files.new_path(targets.real_path(folder)))
-    filling = prepare_bytes(memoryview(bytes(nbytes)))
-    saving.write(
-        filling, probe, replace(run.policy(rescues=False, flush=False), may_overwrite=False)
-    )
-    with suppress(FileNotFoundError):
-        os.unlink(probe.path)
-
-
-def link(run: Run, source: str, pointer: str) -> None:
-    """A relative link, or a copy where there are no links."""
-    folder = os.path.dirname(os.path.abspath(pointer))
-    is_linked = False
-
-    def try_to_link() -> None:
-        nonlocal is_linked
-        is_linked = _link(source, pointer, folder)
-
-    patiently(run, pointer, folder, try_to_link)
-    if not is_linked:
-        events.info(
-            "file-system",
-            f"{pointer} is a copy, as no link can be made there.",
-            once=f"no links {folder}",
-        )
-        copy(run, source, pointer)
-
-
-@signals.transparent
-def copy(run: Run, source: str, pointer: str) -> None:
-    with open(source, "rb", buffering=0) as file, reporting(run):
-        reader = Reader(file)
-        contents = plain_file_of([Extent(reader, 0, reader.nbytes)])
-        target = targets.in_place_of_link(pointer)
-        outcome = writer.write_file(contents, target, run.policy(rescues=False))
-    for message in outcome.warnings:
-        events.warning("file-system", message, once=message.replace(pointer, ""))
-
-
-def _link(source: str, pointer: str, folder: str) -> bool:
-    temporary = temporary_files.new_path(folder)
-    try:
-        os.symlink(os.path.relpath(source, folder), temporary)
-    except OSError as error:
-        if faults.cause_of(error) in faults.NO_ROOM:
-            raise
-        return False
-    except (NotImplementedError, ValueError):  # no links at all, or another drive
-        return False
-    try:
-        if not os.path.exists(temporary):  # a stand-in that leads nowhere, as on some SMB mounts
+def _link(source: str, pointer: str) -> bool:
+    with AtomicFile(targets.in_place_of_link(pointer)) as file:
+        path = file.path_to_write()
+        try:
+            os.symlink(os.path.relpath(source, os.path.dirname(os.path.abspath(pointer))), path)
+        except OSError as error:
+            if faults.as_no_room(error):
+                raise
             return False
-        replace_patiently(temporary, pointer)
-    finally:
-        with suppress(OSError):
-            os.unlink(temporary)
-    system.flush_folder(folder)
+        except (NotImplementedError, ValueError):  # no links at all, or another drive
+            return False
+        if not os.path.exists(path):  # a stand-in that leads nowhere, as on some SMB mounts
+            return False
+        file.commit()
     return True

@@ -2,11 +2,14 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
-from suresave import phrasing
-from suresave.protection.keep.deleting import CHECKPOINT_FROM_BYTES
+from suresave import events, phrasing
+from suresave.protection.keep.housekeeping import Housekeeper
 from suresave.protection.keep.names import read_name
 from suresave.protection.run_log import Entry, RunLog
+from suresave.protection.settings import CHECKPOINT_FROM_BYTES
+from suresave.storage import failed_saves, folders
 
 IN_MEMORY = "it went to a BytesIO, whose way to the disk suresave cannot see"
 
@@ -66,3 +69,32 @@ def _counted(saves: list[list[Entry]], words: str) -> str:
     nbytes = sum(event["nbytes"] for files in saves for event in files)
     size = f" ({phrasing.size(nbytes)})" if nbytes >= CHECKPOINT_FROM_BYTES else ""
     return f"{len(saves)} save{'' if len(saves) == 1 else 's'} {words}{size}"
+
+
+def unprotected_warning(nbytes: int, reason: str) -> str:
+    return f"A save of {phrasing.size(nbytes)} passed through unprotected: {reason}."
+
+
+def closing_words(log: RunLog, housekeeper: Housekeeper) -> str:
+    """Ends the run's housekeeping, and says how it all went."""
+    lines = list(_unfinished_folders(log))
+    if unwritten_buffers(log) and events.is_first("unprotected"):
+        nbytes = log.of_kind("buffered")[-1]["nbytes"]
+        lines.append(unprotected_warning(nbytes, IN_MEMORY))
+    try:
+        idle_globs = housekeeper.finish()
+    except OSError as error:
+        idle_globs = []
+        lines.append(f"--keep could not finish: {error}.")
+    return "\n".join([*lines, summarize(log, idle_globs)])
+
+
+def _unfinished_folders(log: RunLog) -> Iterator[str]:
+    """Those that some rank was still writing into when the run ended."""
+    for event in {event["path"]: event for event in log.of_kind("staging")}.values():
+        if not folders.tree_bytes(event["path"]):
+            continue
+        if not event["has_failed"]:
+            yield f"A save did not finish. What it had written is in {event['path']}."
+        elif kept := failed_saves.keep(event["path"], event["relative"], was_killed=False):
+            yield failed_saves.describe(kept)

@@ -1,16 +1,19 @@
-"""The atomic save: reserve a sibling of the target, write it, and rename it into place."""
+"""The atomic file: open a sibling of the target, reserve, write, flush, rename, flush the folder.
+
+The bytes come from our pipeline, or from another library that is given a path.
+"""
 
 import errno
 import os
 import stat
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from suresave.storage import faults, temporary_files, volumes
+from suresave.storage import faults, folders, targets, temporary_files, volumes
 from suresave.storage.os import system
-from suresave.storage.pipeline import Contents, FileSink, stream
+from suresave.storage.pipeline import Contents, FileSink, contents_of, stream
+from suresave.storage.retries import Backoff, retry
 from suresave.storage.targets import PathTarget
 
 # A virus scanner or an indexer lets go of a file within a few seconds.
@@ -23,20 +26,26 @@ _awkward_folders: set[str] = set()
 # Temporary files whose mount was away when they were to go. No sweep takes a live writer's.
 _undeleted: set[str] = set()
 _renames: dict[str, OSError | None] = {}  # by folder, why it has none at all
-_lock = threading.RLock()
+# Descriptors that a forked child closes. A DataLoader worker would otherwise hold a checkpoint's
+# disk space, and the lock that marks its writer as live, for as long as the worker runs.
 _open: set[int] = set()
+_lock = threading.RLock()
 
 WRITE_FLAGS = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 
 
 class AtomicFile:
-    """One attempt. Leaving the `with` block before `write` has finished leaves nothing behind."""
+    """One attempt. Leaving the `with` block before the commit leaves nothing behind.
+
+    Either `reserve` and then `write`, which commits; or `path_to_write` and then `commit`.
+    """
 
     def __init__(self, target: PathTarget, *, trust_free_space: bool = True) -> None:
         self._target = target
         self._trust_free_space = trust_free_space
         self._fd: int | None = None
         self._temporary: str | None = None
+        self._hidden_folder: str | None = None
         self._preallocated = self._looked_full = False
         self.created = False
         self.replaced = False
@@ -51,7 +60,9 @@ class AtomicFile:
                 os.write(self._fd, b"\0")
         with suppress(OSError):
             self._close()
-        if self._temporary is not None:
+        if self._hidden_folder is not None:
+            folders.discard(self._hidden_folder)
+        elif self._temporary is not None:
             _delete(self._temporary)
 
     def reserve(self, nbytes: int) -> None:
@@ -83,8 +94,8 @@ class AtomicFile:
         try:
             stream(contents, sink)
             sink.finish()
-            flushed = flush and sink.flush()
-            temporary = self._temporary or self._name(self._fd)
+            flushed = flush and system.try_to_flush(self._fd)
+            self._temporary = self._temporary or self._name(self._fd)
             self._close()  # network mounts report errors here, and Windows renames no open file
         except faults.TryAgain:
             raise
@@ -98,16 +109,42 @@ class AtomicFile:
             ):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             raise
-        replace_patiently(temporary, self._target.path)
+        self._rename_into_place(flush)
+        return flushed
+
+    def path_to_write(self, *, under_its_name: bool = False) -> str:
+        """Where other code may make the new file, or a link. Nothing is there yet.
+
+        `under_its_name` is for code that writes the file's name into the file, as torch does.
+        """
+        self._temporary = temporary_files.new_path(self._target.folder)
+        if under_its_name:
+            os.mkdir(self._temporary)
+            self._hidden_folder = self._temporary
+            self._temporary = os.path.join(self._temporary, os.path.basename(self._target.shown))
+        return self._temporary
+
+    def commit(self, *, flush: bool = True) -> bool:
+        """For what other code has written and closed. Returns whether it is on the disk."""
+        assert self._temporary is not None, "path_to_write comes first"
+        flushed = flush
+        if not os.path.islink(self._temporary):
+            inherit(self._target.path, self._temporary)
+            flushed = flush and folders.flush_file(self._temporary)
+        self._rename_into_place(flush)
+        return flushed
+
+    def _rename_into_place(self, flush: bool) -> None:
+        assert self._temporary is not None
+        replace_patiently(self._temporary, self._target.path)
         self._temporary, self.replaced = None, True
         if flush:
-            system.flush_folder(folder)
-        return flushed
+            system.flush_folder(self._target.folder)
 
     def _create(self, mode: int) -> int:
         folder = self._target.folder
         if folder not in _awkward_folders:
-            self._fd = opened(lambda: system.open_nameless(folder, mode))
+            self._fd = _opened(lambda: system.open_nameless(folder, mode))
         if self._fd is None:
             self._temporary = temporary_files.new_path(folder)
             self._fd = open_for_writing(self._temporary, os.O_CREAT | os.O_EXCL, mode)
@@ -128,6 +165,14 @@ class AtomicFile:
         fd, self._fd = self._fd, None
         if fd is not None:
             close(fd)
+
+
+def copy(source: str, target: str) -> None:
+    """`target` appears whole and on the disk, or not at all. A link of that name is replaced."""
+    place = targets.in_place_of_link(target)
+    with contents_of(source) as contents, AtomicFile(place, trust_free_space=False) as file:
+        file.reserve(contents.nbytes)
+        file.write(contents)
 
 
 def _replaceable_status(target: PathTarget) -> os.stat_result | None:
@@ -203,18 +248,17 @@ def _delete(temporary: str) -> None:
 
 
 def replace_patiently(temporary: str, path: str) -> None:
-    pauses = iter(_LOCKED_PAUSES_SECONDS)
-    while True:
+    def replace() -> None:
         try:
-            return system.replace(temporary, path)
+            system.replace(temporary, path)
         except OSError as error:
-            failure = faults.of_rename(error)
-            if not isinstance(failure, faults.FileHeld) or (pause := next(pauses, None)) is None:
-                raise failure from error
-        time.sleep(pause)
+            raise faults.of_rename(error) from error
+
+    backoff = Backoff(_LOCKED_PAUSES_SECONDS)
+    retry(replace, lambda error: isinstance(error, faults.FileHeld) and backoff.pause())
 
 
-def opened(open_one: Callable[[], int | None]) -> int | None:
+def _opened(open_one: Callable[[], int | None]) -> int | None:
     with _lock:
         fd = open_one()
         if fd is not None:
@@ -223,7 +267,7 @@ def opened(open_one: Callable[[], int | None]) -> int | None:
 
 
 def open_for_writing(path: str, flags: int, mode: int = 0o666) -> int:
-    fd = opened(lambda: os.open(path, WRITE_FLAGS | flags, mode))
+    fd = _opened(lambda: os.open(path, WRITE_FLAGS | flags, mode))
     assert fd is not None
     return fd
 

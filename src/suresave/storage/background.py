@@ -1,4 +1,4 @@
-"""Runs saves in the background, those to one path in the order in which they began."""
+"""Saves in the background: a snapshot of the data, and a job that writes it in its turn."""
 
 import os
 import threading
@@ -98,7 +98,7 @@ def wait_for(event: threading.Event, timeout: float | None = None) -> bool:
 
 
 class Snapshot:
-    """Holds as much of the file's end as the pool has room for (a `stream.Contents`).
+    """Holds as much of the file's end as the pool has room for (a `pipeline.Contents`).
 
     What does not fit, the file's start, is read from the live data while the caller waits.
     """

@@ -1,4 +1,4 @@
-"""The host memory that chunks pass through, and the pool that keeps it warm between saves."""
+"""Host memory: the buffers for chunks, their pool, and the arena of loaded tensors."""
 
 import ctypes
 import mmap
@@ -97,6 +97,11 @@ def _own_free_bytes() -> int:
 
 
 class Arena:
+    """Memory for loaded tensors, laid side by side so that nearly all of it is on huge pages.
+
+    Filling fresh memory a small page at a time takes longer than the disk takes to deliver it.
+    """
+
     def __init__(self, expected_bytes: int) -> None:
         self._expected_bytes = expected_bytes
         self._slab: mmap.mmap | None = None

@@ -20,36 +20,33 @@ _NOTES = re.compile(r".*\.(json|txt|md|jinja)")
 _CLOCK_TICK_SECONDS, _MOST_TICKS = 0.005, 10
 
 
-def keep(source: str, home: str, *, was_killed: bool = False) -> str | None:
-    """Bring the whole files of the hidden folder `source` into view. Returns where, if any."""
+def keep(hidden: str, relative: str, *, was_killed: bool) -> str | None:
+    """Bring the whole files of a hidden folder into view. Returns where they are, if any.
+
+    `relative` leads from it to the checkpoint's own folder.
+    """
+    home, source = os.path.dirname(hidden), os.path.normpath(os.path.join(hidden, relative))
+    if was_killed or not os.path.isdir(source) or _has_files_beside(source, hidden):
+        source = hidden
+        while len(names := folders.names_in(source)) == 1:
+            if not os.path.isdir(inner := os.path.join(source, names[0])):
+                break
+            source = inner
     with suppress(OSError):
         _remove_cut_files(source)
         files, earlier = folders.files_in(source), found_in(home)
+        kept = None
         # A config alone does not take the place of weights.
         if files and not (earlier and all(map(_NOTES.fullmatch, files))):
             with suppress(OSError):  # without the mark it merely stays for good
                 open(os.path.join(source, _KILLED if was_killed else _FAILED), "wb").close()
             with suppress(OSError):
                 folders.flush_tree(source)
-            return _publish(source, home, earlier)
-        folders.discard(source)
+            kept = _publish(source, home, earlier)
+        folders.discard(hidden)
+        if kept is not None:
+            return kept
     return source if folders.files_in(source) else None
-
-
-def keep_staged(staging: str, relative: str | None = None) -> str | None:
-    """For a staging folder that was to commit `relative`. Without that, its writer was killed."""
-    home, source = os.path.dirname(staging), os.path.join(staging, relative or os.curdir)
-    if relative is None or not os.path.isdir(source) or _files_beside(source, staging):
-        source = staging
-        while len(names := folders.names_in(source)) == 1:
-            if not os.path.isdir(inner := os.path.join(source, names[0])):
-                break
-            source = inner
-    source = os.path.normpath(source)
-    kept = keep(source, home, was_killed=relative is None)
-    if kept != source:
-        folders.discard(staging)
-    return kept
 
 
 def describe(kept: str) -> str:
@@ -57,20 +54,6 @@ def describe(kept: str) -> str:
         f"What that save had written is in {kept} ({phrasing.size(folders.tree_bytes(kept))}). "
         "No resume takes it. To keep it, rename it: else it goes when its room is needed."
     )
-
-
-def recover(home: str) -> None:
-    """Deal with what dead writers left: finish their commits, and keep what they had staged."""
-    with suppress(OSError):
-        folders.finish_commits(home)
-    for staging in temporary_files.abandoned_stagings(home):
-        if (claimed := folders.claim(staging)) and (kept := keep_staged(claimed)):
-            events.warning(
-                "left-over",
-                f"An earlier save did not finish. What it had written is in {kept} until the next "
-                "checkpoint is whole.",
-            )
-    temporary_files.sweep(home)
 
 
 def note_commit(home: str) -> None:
@@ -102,7 +85,9 @@ def give_way(folder: str, nbytes: int) -> bool:
     for path in found:
         _delete(path)
         events.warning(
-            "left-over", f"Deleted what a failed save had left in {path}, as its room is needed."
+            "left-over",
+            f"Deleted what a failed save had left in {path}, as its room is needed.",
+            path=path,
         )
     return not any(map(_mark_of, found))
 
@@ -156,8 +141,8 @@ def _changed_ns(path: str) -> int:
     return max(status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _files_beside(source: str, staging: str) -> bool:
-    return len(folders.files_in(staging)) > len(folders.files_in(source))
+def _has_files_beside(source: str, hidden: str) -> bool:
+    return len(folders.files_in(hidden)) > len(folders.files_in(source))
 
 
 def _remove_cut_files(top: str) -> None:

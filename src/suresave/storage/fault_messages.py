@@ -1,11 +1,13 @@
-"""Puts a storage fault into words: the numbers, and what to do next."""
+"""Turns an OSError into our error, with words: the cause, the numbers, and what to do next."""
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from suresave import phrasing
-from suresave.errors import SUMMARIES, Cause, StorageError
+from suresave.errors import SUMMARIES, Cause, CheckpointError, StorageError
 from suresave.storage import faults, temporary_files, volumes
 from suresave.storage.os import system
 
@@ -31,11 +33,29 @@ class Explanation:
     facts: str
     advice: str
 
+    def message(self, *fate: str | None, ending: str = "") -> str:
+        """`fate` says what has become of the previous file, and of the new one."""
+        return "\n".join(filter(None, (self.headline, self.facts, *fate, self.advice + ending)))
 
-def explain(error: OSError, shown: str, path: str | None, nbytes: int) -> Explanation:
+
+@contextmanager
+def naming_the_cause(shown: str, path: str, nbytes: int = 0, verb: str = "save") -> Iterator[None]:
+    """Raises an OSError from the block as our error."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        message = explain(error, shown, path, nbytes, verb).message()
+        raise faults.as_checkpoint_error(error, message, shown) from error
+
+
+def explain(
+    error: OSError, shown: str, path: str | None, nbytes: int, verb: str = "save"
+) -> Explanation:
     """Why `nbytes` could not be saved at `path`, which the caller calls `shown`."""
     cause = faults.cause_of(error)
-    headline = f"Cannot save {shown}: {SUMMARIES[cause]} ({error.strerror or error})."
+    headline = f"Cannot {verb} {shown}: {SUMMARIES[cause]} ({error.strerror or error})."
     size = phrasing.size(nbytes)
     if error.errno == errno.EPIPE:
         return Explanation(headline, "The pipe's reader has gone.", "Find out why it ended.")
@@ -107,22 +127,13 @@ def _full_disk(error: OSError, path: str, nbytes: int) -> tuple[str, str]:
     facts = f"It needs {size} and {volume} has {phrasing.size(free)} free."
     if free >= nbytes:
         facts += " That leaves too little for the file system's own records."
-    elif holds_one_copy_only(path, nbytes):
+    elif volumes.holds_one_copy_only(path, nbytes):
         facts += (
             " The disk has room for one copy but not two, and the previous file stays until the"
             " new one is whole."
         )
     missing = phrasing.size(max(nbytes - free, _SLACK_BYTES))
     return facts + _earlier_checkpoints(path), f"Free {missing}."
-
-
-def holds_one_copy_only(path: str, nbytes: int) -> bool:
-    """Whether the new file fits in place of the previous one, but not beside it."""
-    free = volumes.free_bytes(os.path.dirname(path))
-    try:
-        return free is not None and free < nbytes <= free + os.stat(path).st_size
-    except OSError:
-        return False
 
 
 def _earlier_checkpoints(path: str) -> str:

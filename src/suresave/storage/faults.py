@@ -1,6 +1,7 @@
 """Which cause an error of the operating system has, and whether it may pass by itself."""
 
 import errno
+import os
 
 from suresave.errors import (
     Cause,
@@ -64,6 +65,12 @@ _BY_WINERROR: dict[int | None, Cause] = {
     206: "bad-path",  # ERROR_FILENAME_EXCED_RANGE
 }
 _WINERROR_ACCESS_DENIED = 5
+# As tokenizers and safetensors pass it on, without an errno.
+_RUSTS_NO_ROOM = {
+    "(os error 28)": errno.ENOSPC,
+    "(os error 112)": errno.ENOSPC,
+    "(os error 122)": errno.EDQUOT,
+}
 _CLASSES: dict[int | None, type[StorageError]] = {
     errno.EACCES: PermissionDeniedError,
     errno.EPERM: PermissionDeniedError,
@@ -110,6 +117,14 @@ def cause_of(error: OSError) -> Cause:
     if error.errno == errno.EINVAL and error.filename is not None and winerror is None:
         return "bad-path"  # how FAT and SMB refuse a character in a name
     return _BY_ERRNO.get(error.errno, "unclassified")
+
+
+def as_no_room(error: Exception) -> OSError | None:
+    """The system's error, if a library's write failed for want of room."""
+    if isinstance(error, OSError):
+        return error if cause_of(error) in NO_ROOM else None
+    code = next((code for words, code in _RUSTS_NO_ROOM.items() if words in str(error)), None)
+    return None if code is None else OSError(code, os.strerror(code))
 
 
 def may_pass(error: OSError) -> bool:

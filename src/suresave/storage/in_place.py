@@ -127,11 +127,7 @@ def _prove_room(fd: int, length: int, growth: int) -> None:
     os.lseek(fd, length, os.SEEK_SET)
     while left and (count := os.write(fd, bytes(min(left, CHUNK_BYTES)))):
         left -= count
-    try:
-        system.flush_file(fd)  # a network mount checks its quota only now
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
+    system.try_to_flush(fd)  # a network mount checks its quota only now
     os.lseek(fd, 0, os.SEEK_SET)
 
 
@@ -143,7 +139,7 @@ def write_open_file(contents: Contents, target: OpenFileTarget, *, flush: bool =
     length_before = os.fstat(fd).st_size
     start = length_before if "a" in file.mode else file.tell()
     try:
-        with volumes.enforced(folder, start + contents.nbytes):
+        with volumes.size_limit_enforced(folder, start + contents.nbytes):
             volumes.reserve(fd, start, contents.nbytes, folder, extend=False)
             os.lseek(fd, start, os.SEEK_SET)
             flushed = _write_and_flush(contents, fd, start, flush)
@@ -168,7 +164,7 @@ def _write_and_flush(contents: Contents, fd: int, start: int, flush: bool = True
     sink = FileSink(fd, contents.nbytes, start=start, in_order=True)
     stream(contents, sink)
     sink.finish()
-    return flush and sink.flush()
+    return flush and system.try_to_flush(fd)
 
 
 def write_device(contents: Contents, target: DeviceTarget) -> None:

@@ -1,25 +1,28 @@
-"""Streams a file: cuts it into chunks, which a few threads fill, frame and write."""
+"""Streams a file: cuts it into chunks, which a few threads fill, frame and write.
+
+`Contents` gives the chunks, a `Framer` adds a format's own bytes, and a `Sink` takes them.
+"""
 
 import errno
 import os
 import threading
-import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, Protocol, TypeVar
 
 from suresave.errors import CheckpointError
-from suresave.repair.checksums import Progress
 from suresave.storage import memory
 from suresave.storage.buffers import CHUNK_BYTES, Buffer
 from suresave.storage.os import system
-from suresave.storage.os.portable import UNSUPPORTED
-from suresave.storage.reading import BLOCK_BYTES, Extent
+from suresave.storage.reading import BLOCK_BYTES, Extent, open_reader
 from suresave.storage.workers import Workers
-from suresave.storage.write_modes import DIRECT_FROM_BYTES, write_modes
 
 THREADS = 4
+# Direct I/O leaves the page cache to the training data. A small file is quicker through the cache.
+_DIRECT_FROM_BYTES = 32 << 20
+
 Source = TypeVar("Source")
 Piece = bytes | Extent
 
@@ -123,7 +126,7 @@ class _Pass:
 
 
 class Payload(ABC, Generic[Source]):
-    """Sources in the file's order (a `stream.Contents`). A subclass knows how to copy from them."""
+    """Sources in the file's order (a `Contents`). A subclass knows how to copy from them."""
 
     def __init__(
         self,
@@ -172,7 +175,7 @@ class Payload(ABC, Generic[Source]):
 
 
 class FileSink:
-    """Takes `nbytes` from offset `start` on (a `stream.Sink`).
+    """Takes `nbytes` from offset `start` on (a `Sink`).
 
     In order, it writes at the descriptor's own position, and a kill leaves a clean prefix.
     """
@@ -184,15 +187,11 @@ class FileSink:
         self._fd = fd
         self._start = start
         self._nbytes = nbytes
-        self._volume = os.fstat(fd).st_dev
         self._direct = (
-            not self.in_order
-            and write_modes.prefers_direct(self._volume, nbytes)
-            and system.set_direct(fd, True)
+            not self.in_order and nbytes >= _DIRECT_FROM_BYTES and system.set_direct(fd, True)
         )
         self._tail = b""
         self._written: list[int] = []
-        self._began = time.perf_counter()
 
     @property
     def missing_bytes(self) -> int:
@@ -202,7 +201,7 @@ class FileSink:
         if self._direct and (odd := len(data) % BLOCK_BYTES):
             data, self._tail = data[:-odd], bytes(data[-odd:])
         self._write_all(self._start + offset, data)
-        if not self._direct and self._nbytes >= DIRECT_FROM_BYTES:
+        if not self._direct and self._nbytes >= _DIRECT_FROM_BYTES:
             system.start_write_back(self._fd, self._start + offset, len(data))
 
     def finish(self) -> None:
@@ -214,19 +213,6 @@ class FileSink:
         arrived = min(sum(self._written), os.fstat(self._fd).st_size - self._start)
         if arrived != self._nbytes:
             raise OSError(errno.EIO, f"only {arrived:,} of {self._nbytes:,} bytes arrived")
-
-    def flush(self) -> bool:
-        """Make the bytes durable. False if the file system has no way to."""
-        try:
-            system.flush_file(self._fd)
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:
-                raise
-            return False
-        if not self.in_order:
-            seconds = time.perf_counter() - self._began
-            write_modes.record(self._volume, self._direct, self._nbytes, seconds)
-        return True
 
     def _write_all(self, offset: int, data: memoryview) -> None:
         # A failed write is never repeated here. Its error may belong to an earlier, buffered one,
@@ -250,6 +236,8 @@ class FileSink:
 
 
 class CopiedPayload(Payload[Piece]):
+    """Bytes that are made already, or that lie in other files."""
+
     def __init__(
         self,
         nbytes: int,
@@ -258,7 +246,7 @@ class CopiedPayload(Payload[Piece]):
     ) -> None:
         offsets, sources = [offset for offset, _ in placed], [piece for _, piece in placed]
         super().__init__(nbytes, sources, offsets, list(map(_size, sources)), new_framer)
-        self.after_chunk: Progress = lambda nbytes: None
+        self.after_chunk: Callable[[int], object] = lambda nbytes: None
 
     def fill(self, buffer: Buffer, start: int, stop: int) -> None:
         for index, offset, at, nbytes in self.pieces(start, stop):
@@ -288,3 +276,9 @@ def _one_after_another(offset: int, pieces: Sequence[Piece]) -> list[tuple[int, 
         placed.append((offset, piece))
         offset += _size(piece)
     return placed
+
+
+@contextmanager
+def contents_of(path: str) -> Iterator[CopiedPayload]:
+    with open_reader(path, direct=False) as reader:
+        yield plain_file_of([Extent(reader, 0, reader.nbytes)])

@@ -4,10 +4,9 @@ import os
 import shutil
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
-from suresave.storage import folders, targets, temporary_files, volumes
-from suresave.storage.os import system
+from suresave.storage import atomic_file, folders, targets, temporary_files, volumes
+from suresave.storage.folder_transaction import RenameTransaction
 
 
 def new_path(folder: str, original: str) -> str:
@@ -21,33 +20,23 @@ def new_path(folder: str, original: str) -> str:
 
 def copy(original: str, folder: str, names: Iterable[str] | None = None) -> str:
     """Copy a file or a folder, or only these names in it, durably. Returns where the copy is."""
-    path, hidden = new_path(folder, original), temporary_files.new_path(folder)
+    path = new_path(folder, original)
+    if not os.path.isdir(original):
+        atomic_file.copy(original, path)
+        return path
     temporary_files.sweep(folder)
+    wanted = set(os.listdir(original) if names is None else names)
+    transaction = RenameTransaction(temporary_files.new_path(folder), path)
     try:
-        if os.path.isdir(original):
-            wanted = set(os.listdir(original) if names is None else names)
-            shutil.copytree(
-                original,
-                hidden,
-                symlinks=True,
-                ignore=lambda at, found: set(found) - wanted if at == original else (),
-                copy_function=shutil.copyfile,
-            )
-            folders.flush_tree(hidden)
-        else:
-            shutil.copyfile(original, hidden)
-            folders.flush_file(hidden)
-        system.replace(hidden, path)
-    except BaseException:
-        remove(hidden)
-        raise
-    system.flush_folder(folder)
+        shutil.copytree(
+            original,
+            transaction.path,
+            symlinks=True,
+            ignore=lambda at, found: set(found) - wanted if at == original else (),
+            copy_function=shutil.copyfile,
+        )
+        folders.flush_tree(transaction.path)
+        transaction.commit()
+    finally:
+        transaction.discard()
     return path
-
-
-def remove(path: str) -> None:
-    if os.path.isdir(path):
-        folders.discard(path)
-    else:
-        with suppress(OSError):
-            os.unlink(path)

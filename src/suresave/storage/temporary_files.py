@@ -1,4 +1,15 @@
-"""Names temporary files after their writer, and sweeps up those whose writer is dead."""
+"""The names of all that is hidden and unfinished, and whether its writer is still alive.
+
+    .suresave-HOST-PID-START-RANDOM.tmp       a file, or a folder, that is of no use to anyone else
+    .suresave-HOST-PID-START-RANDOM.staged    a trainer's folder, which may hold whole files
+    .suresave-HOST-PID-START-RANDOM.ready     the same when it is whole, and is being moved in
+    .suresave-shards-TAG                      a Checkpointer's shards, coming or going
+    .suresave-next-NUMBER                     the new files of the folder that holds it
+
+The last two name no writer, as each rank has to work them out for itself. The target's name is no
+part of the others: it may be as long as a name can be, and a trainer that looks for its
+checkpoints by prefix must not find them.
+"""
 
 import functools
 import hashlib
@@ -7,21 +18,24 @@ import re
 import shutil
 import socket
 import time
-from collections.abc import Iterator
 from contextlib import suppress
+from typing import Literal
 
 import psutil
 
 from suresave.storage.os import system
 
-PREFIX = ".suresave-"  # of everything hidden that is not finished
-# The target's name is no part of it: it may be as long as a name can be, and a trainer that looks
-# for its checkpoints by prefix must not find this file.
-_NAME = re.compile(
-    r"\.suresave-([0-9a-f]{8})-(\d{1,9})-(\d{1,12})-[0-9a-f]{8}(\.tmp|\.staged|\.ready)"
-)
-STAGED_SUFFIX = ".staged"  # of a folder that a trainer writes into. It may hold whole files
-READY_SUFFIX = ".ready"  # of a staging folder that is whole, and is being moved into place
+Kind = Literal["tmp", "staged", "ready", "shards", "next"]
+
+PREFIX = ".suresave-"
+_WRITER = r"(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-(?P<started>\d{1,12})-[0-9a-f]{8}"
+_NAMES: dict[Kind, re.Pattern[str]] = {
+    "tmp": re.compile(rf"\.suresave-{_WRITER}\.tmp"),
+    "staged": re.compile(rf"\.suresave-{_WRITER}\.staged"),
+    "ready": re.compile(rf"\.suresave-{_WRITER}\.ready"),
+    "shards": re.compile(r"\.suresave-shards-.*"),
+    "next": re.compile(r"\.suresave-next-[1-9]\d{0,8}"),
+}
 _CLOCK_SLACK_SECONDS = 2
 # Another machine's processes cannot be seen, and on some mounts neither can its locks.
 _FOREIGN_AGE_SECONDS = 24 * 3600
@@ -31,14 +45,29 @@ _CROWDED_INTERVAL_SECONDS = 60
 _crowded_until: dict[str, float] = {}
 
 
-def new_path(folder: str, suffix: str = ".tmp") -> str:
+def new_path(folder: str, kind: Kind = "tmp") -> str:
     pid = os.getpid()
-    name = f"{PREFIX}{_host_tag()}-{pid}-{_own_start_time(pid)}-{os.urandom(4).hex()}{suffix}"
+    name = f"{PREFIX}{_host_tag()}-{pid}-{_own_start_time(pid)}-{os.urandom(4).hex()}.{kind}"
     return system.native_path(os.path.join(folder, name))
 
 
+def agreed_path(folder: str, kind: Kind, tag: object) -> str:
+    return os.path.join(folder, f"{PREFIX}{kind}-{tag}")
+
+
+def is_of_kind(path: str, kind: Kind) -> bool:
+    return _NAMES[kind].fullmatch(os.path.basename(path)) is not None
+
+
+def found_in(folder: str, kind: Kind) -> list[str]:
+    try:
+        return [os.path.join(folder, n) for n in os.listdir(folder) if _NAMES[kind].fullmatch(n)]
+    except OSError:
+        return []
+
+
 def sweep(folder: str) -> None:
-    """Delete what dead writers left. Nothing depends on it, so it never raises."""
+    """Delete the `.tmp` of dead writers. Nothing depends on it, so it never raises."""
     # Listing a folder of a data pipeline's files for each new one would take quadratic time.
     if time.monotonic() < _crowded_until.get(folder, 0):
         return
@@ -48,7 +77,8 @@ def sweep(folder: str) -> None:
         return
     if len(names) > _CROWDED_ENTRIES:
         _crowded_until[folder] = time.monotonic() + _CROWDED_INTERVAL_SECONDS
-    for path in _abandoned(folder, names, ".tmp"):
+    ours = filter(_NAMES["tmp"].fullmatch, names)
+    for path in filter(is_abandoned, (system.native_path(os.path.join(folder, n)) for n in ours)):
         with suppress(OSError):
             if os.path.isdir(path) and not os.path.islink(path):
                 shutil.rmtree(path)
@@ -56,35 +86,20 @@ def sweep(folder: str) -> None:
                 os.unlink(path)
 
 
-def ready_folders(folder: str, names: list[str]) -> list[str]:
-    matches = filter(None, map(_NAME.fullmatch, names))
-    return [os.path.join(folder, match[0]) for match in matches if match[4] == READY_SUFFIX]
-
-
-def abandoned_stagings(folder: str) -> list[str]:
-    """The oldest comes first."""
+def is_abandoned(path: str) -> bool:
+    """Of one that names its writer: whether that is dead for certain."""
+    writer = re.search(_WRITER, os.path.basename(path))
+    assert writer is not None
     try:
-        return sorted(_abandoned(folder, os.listdir(folder), STAGED_SUFFIX), key=os.path.getmtime)
-    except OSError:
-        return []
-
-
-def _abandoned(folder: str, names: list[str], suffix: str) -> Iterator[str]:
-    for match in filter(None, map(_NAME.fullmatch, names)):
-        path = system.native_path(os.path.join(folder, match[0]))
-        with suppress(OSError):
-            if match[4] == suffix and _is_abandoned(path, match[1], int(match[2]), int(match[3])):
-                yield path
-
-
-def _is_abandoned(path: str, host: str, pid: int, started: int) -> bool:
-    if host == _host_tag():
-        if _is_running(pid, started):
+        if writer["host"] == _host_tag():
+            if _is_running(int(writer["pid"]), int(writer["started"])):
+                return False
+        elif time.time() - os.lstat(path).st_mtime < _FOREIGN_AGE_SECONDS:
             return False
-    elif time.time() - os.lstat(path).st_mtime < _FOREIGN_AGE_SECONDS:
+        # A writer in another container has the same host name, and an id that we cannot see.
+        return os.path.islink(path) or not system.is_marked_live(path)
+    except OSError:
         return False
-    # A writer in another container has the same host name, and a process id that we cannot see.
-    return os.path.islink(path) or not system.is_marked_live(path)
 
 
 def _is_running(pid: int, started: int) -> bool:

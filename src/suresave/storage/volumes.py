@@ -1,4 +1,4 @@
-"""The volume that a folder lies on: where it is mounted, its kind, and whether it is there."""
+"""The volume that a folder lies on: its mount, its kind, its free space and its largest file."""
 
 import errno
 import functools
@@ -95,7 +95,7 @@ def _comparable(point: str) -> str:
 
 
 @contextmanager
-def enforced(folder: str | None, nbytes: int) -> Iterator[None]:
+def size_limit_enforced(folder: str | None, nbytes: int) -> Iterator[None]:
     """Surrounds the writing of a file that will be `nbytes` long."""
     if (limit := _process_limit_bytes()) is not None and nbytes > limit:
         raise _too_large(
@@ -168,3 +168,19 @@ def reserve(fd: int, offset: int, nbytes: int, folder: str | None, *, extend: bo
     if folder is not None and shows_less_than(folder, offset + nbytes - os.fstat(fd).st_size):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return False
+
+
+def holds_one_copy_only(path: str, nbytes: int) -> bool:
+    """Whether the new file fits in place of the previous one, but not beside it."""
+    free = free_bytes(os.path.dirname(path))
+    try:
+        return free is not None and free < nbytes <= free + os.stat(path).st_size
+    except OSError:
+        return False
+
+
+def nearest_folder(path: str) -> str:
+    """The folder of that real path, or else the one in which it would be made."""
+    while not os.path.isdir(path) and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    return path

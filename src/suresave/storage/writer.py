@@ -1,52 +1,50 @@
 """Gets a file to its target in spite of faults: retry, overwrite, rescue, wait, or say why not."""
 
-import math
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from suresave import events, phrasing, signals
+from suresave import events
 from suresave.errors import CheckpointError, StorageError
 from suresave.storage import (
     activity,
-    failed_saves,
+    atomic_file,
     fault_messages,
     faults,
+    folders,
     in_place,
     rescue,
     room,
     targets,
     volumes,
 )
-from suresave.storage.atomic_file import AtomicFile, require_renames, try_a_rename
+from suresave.storage.atomic_file import AtomicFile
 from suresave.storage.fault_messages import Explanation
-from suresave.storage.os import system
 from suresave.storage.pipeline import Contents
+from suresave.storage.retries import Backoff, retry
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget, StreamTarget, Target
 
 _RETRY_PAUSES_SECONDS = (0.1, 0.5, 2.0)
-_REMINDER_SECONDS = 600
 NO_FLUSH = "its file system cannot be told to flush"
 HELD = "the program has it open, and a rename would leave that handle on the old contents"
 _UPLOAD_BYTES = 1_000_000  # from which a file is worth asking first whether it can be renamed
 
 
 @dataclass(frozen=True)
-class Policy:
-    wait_seconds: float = 0
+class Policy(room.Patience):
     rescue_dir: str | None = None
     # Succeed wherever a stock overwrite would, even if that cannot be atomic.
     may_overwrite: bool = False
     flush: bool = True
     # Is told the path and the reason before the previous file is touched.
     before_overwrite: Callable[[str, str], None] = lambda shown, reason: None
-    ends_pause: Callable[[], bool] = signals.got_sigterm
 
 
 @dataclass
 class Outcome:
-    warnings: list[str] = field(default_factory=list)
+    warnings: dict[str, str] = field(default_factory=dict)  # by a topic that names no file
     flaw: str = ""  # why a crash or a power cut could have cost the file. Empty if it could not
 
 
@@ -56,91 +54,47 @@ def not_atomic(reason: str) -> str:
 
 def write_file(contents: Contents, target: Target, policy: Policy) -> Outcome:
     """Returns only once all of `contents` is at the target."""
-    return _Delivery(contents, target, policy).run()
+    return _Writer(contents, target, policy).run()
 
 
-def rehearse(nbytes: int, target: PathTarget, *, rename: bool = False) -> None:
-    """Reserve the room and release it again. Raises what a save would raise for want of it."""
-    try:
-        volumes.require_mounted(targets.real_path(target.folder))
-        if rename:
-            try_a_rename(target.folder)
-        with volumes.enforced(target.folder, nbytes), AtomicFile(target) as replacement:
-            replacement.reserve(nbytes)
-    except OSError as error:
-        why = fault_messages.explain(error, target.shown, target.path, nbytes)
-        message = _lines(why.headline, why.facts, why.advice)
-        raise faults.as_checkpoint_error(error, message, target.shown) from error
-
-
-def why_overwrite(error: OSError, target: PathTarget, nbytes: int, created: bool) -> str | None:
-    """Why no sibling file can work where a stock overwrite may. None if that is not so."""
-    cause = faults.cause_of(error)
-    try:
-        previous = os.stat(target.path)
-    except OSError:
-        return "the file system refuses renames" if cause == "rename-refused" else None
-    if target.stock_renames:  # so it would fail too, and keep the previous file
-        return None
-    if system.is_mapped(previous):  # the tensors being saved may lie in that very file
-        return None
-    if volumes.kind_of(target.folder) == "fuse.fusefat":  # truncating damages its tables
-        return None
-    if cause == "permission-denied" and created:  # so it is not the folder that refuses
-        return None
-    if volumes.lacks_inodes(error, target.folder):
-        return "the disk has no inodes left"
-    if cause == "disk-full":
-        fits = fault_messages.holds_one_copy_only(target.path, nbytes)
-        return "the disk has room for one copy but not two" if fits else None
-    return {
-        "quota-exceeded": "the quota has no room for a second copy",
-        "permission-denied": "its folder is read-only",
-        "rename-refused": "the file system refuses to rename over it",
-        "file-locked": "another program has it open",
-    }.get(cause)
-
-
-class _Delivery:
+class _Writer:
     def __init__(self, contents: Contents, target: Target, policy: Policy) -> None:
         self._contents = contents
         self._target = target
         self._policy = policy
+        self._folder = os.path.dirname(target.path or "")
         self._outcome = Outcome()
-        self._retry_pauses = iter(_RETRY_PAUSES_SECONDS)
+        self._backoff = Backoff(_RETRY_PAUSES_SECONDS)
+        self._pause = room.Pause(target.shown, self._folder, policy)
+        self._attempt_began = 0.0
         self._fate = ""  # of the previous file, if it is not simply unchanged
         self._has_failed = self._was_cut = False
         self._rescue_path: str | None = None
         self._why: Explanation | None = None  # of the latest failure
         self._rescue_note: str | None = None
-        self._next_notice = -math.inf
 
     def run(self) -> Outcome:
-        while True:
-            began = time.monotonic()
-            try:
-                with activity.doing("writing"):
-                    self._attempt()
-                break
-            except CheckpointError:
-                raise
-            except OSError as error:
-                self._has_failed, self._why = True, None
-                if not self._prepare_another_attempt(error, time.monotonic() - began):
-                    raise self._failure(error) from error
+        retry(self._attempt, self._after_error)
         if self._target.path is not None:
-            room.note_success(os.path.dirname(self._target.path), self._contents.nbytes)
-        if self._next_notice > -math.inf:
-            events.warning("unpaused", f"There is room again: saved {self._target.shown}.")
+            self._pause.end(self._contents.nbytes)
         if self._rescue_note:
-            self._outcome.warnings.append(
-                f"{self._target.shown} could not be saved at first. {self._rescue_note}"
-            )
+            words = f"{self._target.shown} could not be saved at first. {self._rescue_note}"
+            self._outcome.warnings[self._rescue_note] = words
         elif self._rescue_path is not None:  # it only bridged an overwrite
-            rescue.remove(self._rescue_path)
+            folders.discard(self._rescue_path)
         return self._outcome
 
+    def _after_error(self, error: Exception) -> bool:
+        if isinstance(error, CheckpointError) or not isinstance(error, OSError):
+            return False
+        self._has_failed, self._why = True, None
+        if not self._prepare_another_attempt(error, time.monotonic() - self._attempt_began):
+            raise self._failure(error) from error
+        return True
+
+    @activity.doing("writing")
     def _attempt(self) -> None:
+        self._attempt_began = time.monotonic()
         contents, target, flush = self._contents, self._target, self._policy.flush
         if not isinstance(target, PathTarget):
             self._outcome.flaw = (
@@ -157,11 +111,11 @@ class _Delivery:
         if isinstance(target, OpenFileTarget):
             flushed = in_place.write_open_file(contents, target, flush=flush)
         else:
-            with volumes.enforced(target.folder, contents.nbytes):
+            with volumes.size_limit_enforced(target.folder, contents.nbytes):
                 flushed = self._replace_or_overwrite(target)
         if flush and not flushed:
             self._outcome.flaw = self._outcome.flaw or NO_FLUSH
-            self._outcome.warnings.append(
+            self._outcome.warnings[NO_FLUSH] = (
                 f"The file system of {target.shown} cannot be told to flush, so a power cut soon "
                 "after a save may lose that save."
             )
@@ -175,7 +129,7 @@ class _Delivery:
             if not (self._policy.may_overwrite and stock_would_work):
                 raise
             volumes.forget(lost.filename)
-            self._outcome.warnings.append(
+            self._outcome.warnings[f"unmounted {lost.filename}"] = (
                 f"{lost.filename} is no longer mounted, so {self._target.shown} went to the disk "
                 "below it, as a stock save would. Copy it away before you mount that again."
             )
@@ -185,20 +139,21 @@ class _Delivery:
         if may_overwrite and in_place.is_held(target) and self._contents.hold():
             return self._overwrite(target, HELD, None)
         # A stock save pays no heed to a mount that misreports its free space.
-        replacement = AtomicFile(target, trust_free_space=not may_overwrite)
+        file = AtomicFile(target, trust_free_space=not may_overwrite)
         try:
             if nbytes >= _UPLOAD_BYTES:
-                require_renames(target.folder)
-            with replacement:
-                replacement.reserve(nbytes)
-                return replacement.write(self._contents, flush=self._policy.flush)
+                atomic_file.require_renames(target.folder)
+            with file:
+                file.reserve(nbytes)
+                return file.write(self._contents, flush=self._policy.flush)
         except OSError as error:
-            if replacement.replaced:
+            if file.replaced:
                 self._fate = "The new file is in place, but may not outlast a power cut."
                 raise
             if self._has_made_room(error):
                 return self._replace_or_overwrite(target)
-            reason = may_overwrite and why_overwrite(error, target, nbytes, replacement.created)
+            refusal = room.Refusal(error, target, nbytes, file.created)
+            reason = may_overwrite and refusal.why_overwrite()
             if not reason or not self._contents.hold():
                 raise
             return self._overwrite(target, reason, error)
@@ -238,10 +193,9 @@ class _Delivery:
             )
 
     def _has_made_room(self, error: OSError) -> bool:
-        path, cause = self._target.path, faults.cause_of(error)
-        if not (path and cause in faults.NO_ROOM and self._contents.hold()):
+        if not (self._target.path and faults.as_no_room(error) and self._contents.hold()):
             return False
-        return failed_saves.give_way(os.path.dirname(path), self._contents.nbytes)
+        return room.has_made_room(error, self._folder, self._contents.nbytes)
 
     def _prepare_another_attempt(self, error: OSError, attempt_seconds: float) -> bool:
         if not self._contents.hold():
@@ -251,14 +205,14 @@ class _Delivery:
         if repeatable and self._has_made_room(error):
             return True
         may_pass = faults.may_pass(error) or self._may_have_lost_a_race_for_room(error)
-        if repeatable and may_pass and (pause := next(self._retry_pauses, None)):
-            time.sleep(pause)
+        if repeatable and may_pass and self._backoff.pause():
             return True
         if self._policy.rescue_dir is not None and self._rescue_note is None:
             self._explain(error)  # with the free space as it is now, and not after a long copy
             self._rescue_note = self._rescue(self._policy.rescue_dir)
-        if repeatable and faults.cause_of(error) in faults.NO_ROOM:
-            return self._wait_for_room(error, attempt_seconds)
+        if repeatable and faults.as_no_room(error):
+            nbytes = self._contents.nbytes
+            return self._pause.wait(nbytes, attempt_seconds, partial(self._message, error))
         return False
 
     def _may_have_lost_a_race_for_room(self, error: OSError) -> bool:
@@ -277,37 +231,12 @@ class _Delivery:
                 path = rescue.new_path(folder, self._target.path or "checkpoint.pt")
                 write_file(self._contents, targets.resolve_path(path), Policy())
             except OSError as error:
-                return f"The rescue copy failed too: {str(error).splitlines()[0]}"
+                return f"The rescue copy failed too: {getattr(error, '_brief', error)}"
             self._rescue_path = path
         return f"A whole copy is at {self._rescue_path}."
 
-    def _wait_for_room(self, error: OSError, attempt_seconds: float) -> bool:
-        if not self._policy.wait_seconds or self._policy.ends_pause():
-            return False
-        folder, nbytes = os.path.dirname(self._target.path or ""), self._contents.nbytes
-        spell = room.spell(folder, nbytes)
-        spell.waited_seconds += attempt_seconds
-        left = self._policy.wait_seconds - spell.waited_seconds
-        if left <= 0:
-            return False
-        if time.monotonic() >= self._next_notice:
-            self._next_notice = time.monotonic() + _REMINDER_SECONDS
-            limit = "" if math.isinf(left) else f" (waiting up to {phrasing.duration(left)})"
-            events.warning(
-                "paused", self._message(error, f" The run then goes on by itself{limit}.")
-            )
-        # An attempt that fails only in mid-write is costly, and fills the disk for everyone else.
-        with activity.doing("waiting for room"):
-            spell.pause(folder, nbytes, 2 * attempt_seconds, left, self._policy.ends_pause)
-        return True
-
     def _failure(self, error: OSError) -> StorageError:
-        ending = ""
-        if self._policy.wait_seconds and faults.cause_of(error) in faults.NO_ROOM:
-            budget = phrasing.duration(self._policy.wait_seconds)
-            ending = f" The time to wait for room ({budget}) is used up."
-            if self._policy.ends_pause():
-                ending = " The run was told to stop (SIGTERM), so it does not wait for room."
+        ending = self._pause.why_over() if faults.as_no_room(error) else ""
         failure = faults.as_checkpoint_error(error, self._message(error, ending), self._target.path)
         failure._is_rescued = self._rescue_path is not None
         return failure
@@ -327,8 +256,4 @@ class _Delivery:
             fate = "Nothing was overwritten" + (
                 ": the previous file is unchanged." if os.path.isfile(target.path) else "."
             )
-        return _lines(why.headline, why.facts, fate, self._rescue_note, why.advice + ending)
-
-
-def _lines(*lines: str | None) -> str:
-    return "\n".join(filter(None, lines))
+        return why.message(fate, self._rescue_note, ending=ending)

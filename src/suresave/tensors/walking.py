@@ -1,10 +1,11 @@
-"""Finds the tensors in a state, with their key paths, without pickling it."""
+"""Walks a live state without pickling it: finds its tensors, and copies or changes it by path."""
 
+import copy
 import functools
 import sys
 import types
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,8 @@ _LEAVES = (
     str, bytes, int, float, type, types.ModuleType, types.FunctionType, types.MethodType,
     types.BuiltinFunctionType,
 )  # fmt: skip
+Path = tuple[Any, ...]
+PLAIN_MAPPINGS = (dict, OrderedDict, Counter)
 
 
 def tensors_in(root: object) -> Iterator[tuple[list[object], Any]]:
@@ -100,3 +103,47 @@ def _path(entry: Any) -> list[object]:
 
 def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def rebuilt(
+    value: Any,
+    change: Callable[[Path, Any], Any],
+    is_leaf: Callable[[Any], bool] = lambda value: False,
+    path: Path = (),
+) -> Any:
+    """A copy of the mappings, lists and tuples, with what `change` makes of each other value.
+
+    Unlike `values_in` it enters no object, and visits a value that occurs twice at both places.
+    """
+    kind = type(value)
+    if not (kind is list or kind is tuple or isinstance(value, MutableMapping)) or is_leaf(value):
+        return change(path, value)
+    if kind is list or kind is tuple:
+        return kind(rebuilt(item, change, is_leaf, (*path, at)) for at, item in enumerate(value))
+    twin = kind() if kind in PLAIN_MAPPINGS else copy.copy(value) if isinstance(value, dict) else {}
+    for key, item in list(value.items()):
+        twin[key] = rebuilt(item, change, is_leaf, (*path, key))
+    if kind in PLAIN_MAPPINGS and hasattr(value, "_metadata"):  # a module's versions
+        twin._metadata = value._metadata  # type: ignore[union-attr]
+    return twin
+
+
+def replace_at(value: Any, path: Path, change: Callable[[Any], Any]) -> Any:
+    if not path:
+        return change(value)
+    changed = replace_at(value[path[0]], path[1:], change)
+    if isinstance(value, tuple):
+        return (*value[: path[0]], changed, *value[path[0] + 1 :])
+    value[path[0]] = changed
+    return value
+
+
+def look_up(value: Any, path: Path, default: Any = None) -> Any:
+    for key in path:
+        if isinstance(value, dict) and key not in value:  # a defaultdict would grow
+            return default
+        try:
+            value = value[key]
+        except (LookupError, TypeError):
+            return default
+    return value

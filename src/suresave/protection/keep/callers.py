@@ -13,12 +13,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _NEAREST_FRAMES = 6
-# The trainers' adapters speak for these.
-_KNOWN = {
-    "suresave", "torch", "safetensors", "transformers", "accelerate", "deepspeed", "colossalai",
-    "lightning", "lightning_fabric", "pytorch_lightning", "mmengine", "mmcv", "click", "hydra",
-    *sys.stdlib_module_names,
-}  # fmt: skip
+# Not the trainer's own code. Each framework that has an adapter is added, as that speaks for it.
+known_packages = {"suresave", "click", "hydra", *sys.stdlib_module_names}
 _SETTING = re.compile(
     r"\w*total_limit|max_history|max_to_keep|n_saved|save_top_k|max_(keep_|num_)?(ckpt|checkpoint)s"
     r"|(num_|n_)?keep_(last|n|ckpts|checkpoints|interval)\w*|(n|num)_(ckpts|checkpoints)_to_keep"
@@ -67,7 +63,7 @@ def best_held(step: Collection[float]) -> dict[str, list[str | int]]:
 def _trainers_frames() -> Iterator[FrameType]:
     def outward(frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None:
-            if str(frame.f_globals.get("__name__")).partition(".")[0] not in _KNOWN:
+            if str(frame.f_globals.get("__name__")).partition(".")[0] not in known_packages:
                 yield frame
             frame = frame.f_back
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from suresave import phrasing
-from suresave.protection.keep.step_series import Checkpoint
+from suresave.protection.keep.step_series import Match
 from suresave.protection.keep.tracking import SavedFile
-from suresave.storage import folders, targets
+from suresave.protection.settings import CHECKPOINT_FROM_BYTES
+from suresave.storage import folder_transaction, folders, targets
 
-CHECKPOINT_FROM_BYTES = 1_000_000  # smaller files are protected alike, but pass without a word
 _NOTES = (".json", ".txt", ".md", ".jinja", ".model", ".py", ".yaml")
 _POINTER = re.compile(r"latest|last_checkpoint|.*best.*", re.IGNORECASE)
 _LONGEST_POINTER_BYTES = 4096
@@ -19,7 +19,7 @@ _LONGEST_POINTER_BYTES = 4096
 class Wanted:
     """What the trainer still has a use for: all that a link or a pointer leads to."""
 
-    def __init__(self, checkpoints: Iterable[Checkpoint]) -> None:
+    def __init__(self, checkpoints: Iterable[Match]) -> None:
         self._linked: set[str] = set()
         self._best_inodes: set[int] = set()
         self._words: set[str] = set()
@@ -34,7 +34,7 @@ class Wanted:
                     elif _POINTER.fullmatch(entry.name):
                         self._read_pointer(entry)
 
-    def __call__(self, checkpoint: Checkpoint) -> bool:
+    def __call__(self, checkpoint: Match) -> bool:
         if self._linked & checkpoint.paths:
             return True
         if os.path.basename(checkpoint.path) in self._words:
@@ -54,7 +54,7 @@ class Wanted:
 
 
 def why_not_whole(
-    checkpoint: Checkpoint,
+    checkpoint: Match,
     is_matched: Callable[[str], bool],
     is_unchanged: Callable[[SavedFile], bool],
 ) -> str | None:
@@ -71,12 +71,12 @@ def why_not_whole(
     return None
 
 
-def delete(checkpoint: Checkpoint) -> int:
+def delete(checkpoint: Match) -> int:
     """Returns the bytes that this frees."""
-    nbytes = sum(f.nbytes for f in checkpoint.files if os.lstat(f.path).st_nlink <= 1)
-    (folders.delete if checkpoint.is_folder else os.unlink)(checkpoint.path)
+    nbytes = folders.tree_bytes(checkpoint.path)
+    (folder_transaction.delete if checkpoint.is_folder else os.unlink)(checkpoint.path)
     return nbytes
 
 
-def _listed(paths: Iterable[str], checkpoint: Checkpoint) -> str:
+def _listed(paths: Iterable[str], checkpoint: Match) -> str:
     return phrasing.listing(sorted(os.path.relpath(path, checkpoint.path) for path in paths))

@@ -1,4 +1,4 @@
-"""Notices a folder that only grows, and works out when its disk will be full. No I/O."""
+"""Notices a folder that only grows, and finds the globs that would bound it. It does no I/O."""
 
 import glob
 import os
@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from suresave import phrasing
+from suresave.policy import forecast
 from suresave.protection.keep import step_series
 from suresave.protection.keep.names import Pattern, read_name
-from suresave.protection.keep.step_series import Checkpoint
+from suresave.protection.keep.step_series import Match
 from suresave.protection.keep.tracking import SavedFile
 from suresave.protection.keep.traits import kinship
 
@@ -27,19 +27,9 @@ class Growth:
     interval_seconds: float
 
     def describe(self, shown_folder: str, free_bytes: int | None) -> str:
-        size, interval = self.checkpoint_bytes, max(self.interval_seconds, 1e-3)
-        text = (
-            f"{shown_folder} grows by {phrasing.size(size)} every {phrasing.duration(interval)} "
-            f"({phrasing.size(size * 3600 / interval)} an hour)."
+        return forecast.by_the_clock(
+            shown_folder, self.checkpoint_bytes, self.interval_seconds, free_bytes
         )
-        if free_bytes is not None:
-            more = free_bytes // size
-            text += (
-                f" If nothing is deleted, the disk ({phrasing.size(free_bytes)} free) will be full "
-                f"in about {phrasing.duration((more + 1) * interval)}, after "
-                f"{phrasing.count(more, 'more checkpoint')}."
-            )
-        return text
 
     def count_to_keep(self, free_bytes: int | None) -> int:
         """As many as fit beside the one that is being written, up to a few."""
@@ -76,7 +66,7 @@ def find_growth(files: Sequence[SavedFile]) -> Growth | None:
     return None
 
 
-def proven_series(growth: Growth, files: Sequence[SavedFile]) -> dict[str, list[Checkpoint]]:
+def proven_series(growth: Growth, files: Sequence[SavedFile]) -> dict[str, list[Match]]:
     """By glob, those that are steps of one training beyond doubt, with their optimizer's files."""
     candidates = {}
     for series in growth.series:
@@ -95,7 +85,7 @@ def proven_series(growth: Growth, files: Sequence[SavedFile]) -> dict[str, list[
     }
 
 
-def _shows_training(checkpoints: list[Checkpoint]) -> bool:
+def _shows_training(checkpoints: list[Match]) -> bool:
     if any(each.name.has_metric or not each.name.step for each in checkpoints):
         return False  # with a metric in their names, someone means to pick the best
     # The newest may be a folder that is still being written.

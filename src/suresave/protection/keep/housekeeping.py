@@ -4,18 +4,17 @@ import os
 import shlex
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from suresave import events, phrasing
 from suresave.protection.keep import callers, deleting, folder_growth, step_series, tracking
-from suresave.protection.keep.deleting import CHECKPOINT_FROM_BYTES
 from suresave.protection.keep.names import Pattern, read_name
-from suresave.protection.keep.step_series import Checkpoint, Series
+from suresave.protection.keep.step_series import Match, Series
 from suresave.protection.keep.tracking import SavedFile, Tracker
 from suresave.protection.keep.traits import Traits
 from suresave.protection.run_log import Entry, RunLog
-from suresave.protection.settings import Settings
+from suresave.protection.settings import CHECKPOINT_FROM_BYTES, Settings
 from suresave.storage import folders, targets, volumes
 from suresave.storage.os import system
 
@@ -30,7 +29,12 @@ _STRAYS_TO_TELL = 3
 
 
 class Housekeeper:
-    def __init__(self, settings: Settings, log: RunLog) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        log: RunLog,
+        best_sources: Mapping[str, Callable[[], Iterable[object]]],
+    ) -> None:
         self._settings = settings
         self._log = log
         self._rules = {
@@ -48,7 +52,7 @@ class Housekeeper:
         self._debt = 0.0  # of the last round, in entries
         self._last_round = time.monotonic()
         self._is_behind = False
-        self.best_sources: dict[str, Callable[[], Iterable[object]]] = {}
+        self._best_sources = best_sources
 
     def is_ruled(self, path: str) -> bool:
         return any(rule.pattern.split(path) for rule in self._rules.values())
@@ -68,7 +72,7 @@ class Housekeeper:
         if not self._rules:
             return []
         self._best |= callers.best_held(read_name("/".join(saved.split(os.sep)[-2:])).step)
-        for holder, source in self.best_sources.items():
+        for holder, source in list(self._best_sources.items()):
             self._best[holder] = [str(path) for path in source() if path]
         return [m if isinstance(m, int) else _real(m) for held in self._best.values() for m in held]
 
@@ -177,7 +181,7 @@ class Housekeeper:
             self._delete(each)
         return wanted.entries_searched
 
-    def _delete(self, checkpoint: Checkpoint) -> None:
+    def _delete(self, checkpoint: Match) -> None:
         shown, is_unchanged = self._shown(checkpoint.path), self._tracker.is_unchanged
         try:
             if not checkpoint.is_folder:
@@ -206,7 +210,7 @@ class Housekeeper:
     def _warn_of_strays(self, all_series: list[Series]) -> None:
         """Matching files that follow no other are never deleted."""
         for glob, rule in self._rules.items():
-            strays: dict[tuple[str, str], dict[object, Checkpoint]] = defaultdict(dict)
+            strays: dict[tuple[str, str], dict[object, Match]] = defaultdict(dict)
             for series in all_series:
                 if series.rule is rule and len(series.checkpoints) <= rule.count:
                     for each in series.checkpoints:

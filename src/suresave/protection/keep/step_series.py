@@ -1,4 +1,4 @@
-"""Which checkpoints `--keep GLOB=N` no longer needs. A pure function of what was saved."""
+"""Which of the files that a glob matches are steps of one training. It does no I/O."""
 
 import os
 from collections import defaultdict
@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from suresave.formats.checkpoint import Checkpoint
+from suresave.policy import retention
 from suresave.protection.keep.names import Name, Pattern, read_name
 from suresave.protection.keep.tracking import SavedFile
 from suresave.protection.keep.traits import Traits, kinship
@@ -20,7 +22,7 @@ class Rule(NamedTuple):
 
 
 @dataclass(eq=False)
-class Checkpoint:
+class Match:
     """One file, or a step's folder with all that the run has saved in it."""
 
     path: str
@@ -57,9 +59,9 @@ class Checkpoint:
 
 class Series(NamedTuple):
     rule: Rule
-    checkpoints: list[Checkpoint]  # the oldest first
+    checkpoints: list[Match]  # the oldest first
 
-    def best(self) -> list[Checkpoint]:
+    def best(self) -> list[Match]:
         """By the trainer's last word in this series: in a sweep it goes on to another run's."""
         files = sorted((f for each in self.checkpoints for f in each.files), key=lambda f: f.order)
         marks = set[object]().union(*{file.writer: file.best for file in files}.values())
@@ -82,38 +84,43 @@ def series_of(files: Sequence[SavedFile], rules: Sequence[Rule]) -> list[Series]
 
 
 def surplus(
-    all_series: Sequence[Series], is_wanted: Callable[[Checkpoint], bool] = lambda _: False
-) -> list[Checkpoint]:
-    """The steps that have enough whole successors, and among them one that is as finite.
+    all_series: Sequence[Series], is_wanted: Callable[[Match], bool] = lambda _: False
+) -> list[Match]:
+    """What the retention rules let go, where all matches of one step are one checkpoint.
 
     So `G_200.pth` stays until `D_400.pth` has joined `G_400.pth`, and a name without a step, such
-    as `best.pth`, stays for good. Finite is judged by comparison, as a mask never is.
+    as `best.pth`, stays for good.
     """
     place = {each: at for at, series in enumerate(all_series) for each in series.checkpoints}
     best = {each for series in all_series for each in series.best()}
-    later: dict[frozenset[tuple[int, str]], list[int]] = defaultdict(list)
-    kept: list[Checkpoint] = []
-    old: list[Checkpoint] = []
-    for step in sorted(_steps(list(place)), key=lambda step: -min(each.order for each in step)):
-        parts = frozenset((place[each], part) for each in step for part in each.parts)
-        non_finite = sum(each.non_finite for each in step)
-        successors = [found for theirs, found in later.items() if parts <= theirs]
-        goes = (
-            sum(map(len, successors)) >= max(all_series[place[each]].rule.count for each in step)
-            and any(found[-1] <= non_finite for found in successors)
-            and not any(each in best or is_wanted(each) for each in step)
-        )
-        (old if goes else kept).extend(step)
-        later[parts].append(min([non_finite, *later[parts][-1:]]))  # the lowest so far
+    steps = {
+        Checkpoint(
+            step[0].path,
+            order=min(each.order for each in step),
+            parts=frozenset((place[each], part) for each in step for part in each.parts),
+            non_finite=sum(each.non_finite for each in step),
+            is_best=not best.isdisjoint(step),
+        ): step
+        for step in _steps(list(place))
+    }
+    counts = {c: max(all_series[place[each]].rule.count for each in steps[c]) for c in steps}
+    gone = {
+        checkpoint
+        for count in set(counts.values())
+        for checkpoint in retention.surplus(steps, [retention.Last(count)])
+        if counts[checkpoint] == count and not any(map(is_wanted, steps[checkpoint]))
+    }
+    kept = [each for checkpoint, step in steps.items() if checkpoint not in gone for each in step]
+    old = [each for checkpoint in sorted(gone, key=lambda c: c.order) for each in steps[checkpoint]]
     needed = {file.path for each in kept for file in each.files}  # another rule may want it
-    doomed = (each for each in old[::-1] if needed.isdisjoint(file.path for file in each.files))
+    doomed = (each for each in old if needed.isdisjoint(file.path for file in each.files))
     return list({each.path: each for each in doomed}.values())
 
 
-def _steps(checkpoints: list[Checkpoint]) -> list[list[Checkpoint]]:
+def _steps(checkpoints: list[Match]) -> list[list[Match]]:
     """Those that make sense only together, such as `G_200.pth` and `D_200.pth`, or ranks' files."""
     step_of = {each: [each] for each in checkpoints}
-    by_number: dict[tuple[str, float], list[Checkpoint]] = defaultdict(list)
+    by_number: dict[tuple[str, float], list[Match]] = defaultdict(list)
     for each in checkpoints:
         for number in set(each.name.step):
             others = by_number[each.home, number]
@@ -126,8 +133,8 @@ def _steps(checkpoints: list[Checkpoint]) -> list[list[Checkpoint]]:
     return list({id(step): step for step in step_of.values()}.values())
 
 
-def _checkpoints(files: Sequence[SavedFile], pattern: Pattern) -> list[Checkpoint]:
-    found: dict[str, Checkpoint] = {}
+def _checkpoints(files: Sequence[SavedFile], pattern: Pattern) -> list[Match]:
+    found: dict[str, Match] = {}
     for file in files:
         if (split := pattern.split(file.path)) is not None:
             home, names = split[0], split[1].split("/")
@@ -137,7 +144,7 @@ def _checkpoints(files: Sequence[SavedFile], pattern: Pattern) -> list[Checkpoin
                 path = os.path.dirname(path)
             name = read_name("/".join(names[:depth]), pattern.spelt)
             writer = file.writer if path == file.path else ""
-            found.setdefault(path, Checkpoint(path, home, name, writer))
+            found.setdefault(path, Match(path, home, name, writer))
     # All in step_5/ is a part of that step. A bare number or a time names a run, if it holds steps.
     holders = {folder for path in found for folder in _with_its_folders(path)[1:]}
     found = {path: c for path, c in found.items() if c.name.labelled or path not in holders}
@@ -164,7 +171,7 @@ def _depth_of_step(names: list[str], spelt: str, in_a_set: bool) -> int:
     return len(names)
 
 
-def _follows(old: Checkpoint, new: Checkpoint, rule: Rule) -> bool:
+def _follows(old: Match, new: Match, rule: Rule) -> bool:
     """Whether it is a later step of the same run. The less the names say, the more else must."""
     before, after, name = old.traits, new.traits, new.name
     pairs = list(zip(old.name.step, name.step, strict=False))
@@ -191,6 +198,6 @@ def _follows(old: Checkpoint, new: Checkpoint, rule: Rule) -> bool:
     return is_spelt_out or bool(after.model) or before.layout == after.layout
 
 
-def _are_mates(one: Checkpoint, other: Checkpoint) -> bool:
+def _are_mates(one: Match, other: Match) -> bool:
     is_other_run = (one.name.family, one.writer) == (other.name.family, other.writer)
     return not is_other_run and one.name.shares_step_with(other.name)

@@ -56,6 +56,16 @@ class Portable:
     def flush_file(self, fd: int) -> None:
         os.fsync(fd)
 
+    def try_to_flush(self, fd: int) -> bool:
+        """Make the bytes durable. False if the file system has no way to."""
+        try:
+            self.flush_file(fd)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            return False
+        return True
+
     def flush_folder(self, folder: str) -> None:
         """Make the folder's renames durable."""
 

@@ -4,12 +4,12 @@ import ctypes
 import errno
 import os
 import sys
-import time
 from contextlib import suppress
 
 import psutil
 
 from suresave.storage.os.portable import Portable
+from suresave.storage.retries import Backoff, retry
 
 assert sys.platform == "win32"
 
@@ -22,6 +22,7 @@ _OPEN_EXISTING = 3
 _INVALID_HANDLE = wintypes.HANDLE(-1).value
 _SHARING_VIOLATION = 32
 _HELD_SECONDS = 7  # a virus scanner or an indexer lets go of a file by then
+_HELD_POLL_SECONDS = 0.05
 _FILE_ALLOCATION_INFO = 5
 _MOVEFILE_REPLACE_EXISTING = 1
 _MOVEFILE_WRITE_THROUGH = 8
@@ -70,22 +71,11 @@ class Windows(Portable):
         return None
 
     def open_to_read(self, path: str, flags: int) -> int:
-        # The C runtime's `open` reports a held file as a want of permission.
-        deadline = time.monotonic() + _HELD_SECONDS
-        while True:
-            try:
-                return os.open(path, flags)
-            except PermissionError:
-                handle = _kernel32.CreateFileW(
-                    path, _GENERIC_READ, _FILE_SHARE_READ_WRITE, None, _OPEN_EXISTING, 0, None
-                )
-                if handle != _INVALID_HANDLE:
-                    return msvcrt.open_osfhandle(handle, flags)
-                if (code := ctypes.get_last_error()) != _SHARING_VIOLATION:
-                    raise
-                if time.monotonic() > deadline:
-                    raise OSError(None, ctypes.FormatError(code).rstrip("."), path, code) from None
-            time.sleep(0.05)
+        backoff = Backoff([_HELD_POLL_SECONDS] * int(_HELD_SECONDS / _HELD_POLL_SECONDS))
+        return retry(
+            lambda: _open(path, flags),
+            lambda error: getattr(error, "winerror", 0) == _SHARING_VIOLATION and backoff.pause(),
+        )
 
     def preallocate(self, fd: int, offset: int, nbytes: int, *, extend: bool) -> bool:
         # An allocation below the file's length would truncate it.
@@ -125,3 +115,17 @@ class Windows(Portable):
                     if os.path.samestat(os.stat(self.native_path(mapping.path)), status):
                         return True
         return False
+
+
+def _open(path: str, flags: int) -> int:
+    try:
+        return os.open(path, flags)
+    except PermissionError:  # which is how the C runtime reports a held file, too
+        handle = _kernel32.CreateFileW(
+            path, _GENERIC_READ, _FILE_SHARE_READ_WRITE, None, _OPEN_EXISTING, 0, None
+        )
+        if handle != _INVALID_HANDLE:
+            return msvcrt.open_osfhandle(handle, flags)
+        if (code := ctypes.get_last_error()) != _SHARING_VIOLATION:
+            raise
+        raise OSError(None, ctypes.FormatError(code).rstrip("."), path, code) from None

@@ -5,13 +5,14 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from suresave.frameworks import Adapter, Hook
 from suresave.protection import hooking
 from suresave.protection.protected_run import Run
 
 _RENAMES_FROM = (0, 8)
 
 
-def patch(module: ModuleType, run: Run) -> None:
+def _patch(module: ModuleType, run: Run) -> list[Hook]:
     stock = module.save_file
 
     @functools.wraps(stock)
@@ -40,3 +41,7 @@ def patch(module: ModuleType, run: Run) -> None:
         return file_saves.redirect(run, Save(filename, tensors, prepare, save_to, error, renames))
 
     hooking.rebind(stock, save_file)
+    return []
+
+
+ADAPTER = Adapter({"safetensors.torch": _patch})

@@ -1,19 +1,21 @@
 """mmengine: its writer, which buffers in memory, and its hook, which deletes first."""
 
 import builtins
-import io
-import locale
 import os
 from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from suresave.protection import file_saves, hooking, retiring, small_files, trainer_rehearsal
+from suresave.frameworks import Adapter, Hook
+from suresave.policy import rehearsal
+from suresave.policy.rehearsal import Files
+from suresave.protection import file_saves, hooking, small_files, trainer_rehearsal
 from suresave.protection.hooking import Call
 from suresave.protection.protected_run import Run
-from suresave.protection.trainer_rehearsal import Files, Schedule
+from suresave.protection.trainer_rehearsal import Schedule
 from suresave.storage import targets
+from suresave.storage.after_commit import AfterCommit, put_off_deletion
 
 _POINTER = "last_checkpoint"
 _SETTING = "max_keep_ckpts of CheckpointHook"
@@ -22,36 +24,31 @@ _DISK: tuple[object, ...] = (None, {}, {"backend": "disk"}, {"backend": "local"}
 _OWN_ENGINES = ("DeepSpeedStrategy", "ColossalAIStrategy")
 
 
-def patch(module: ModuleType, run: Run) -> None:
-    _require_known_version(module)
+def _patch_writer(module: ModuleType, run: Run) -> list[Hook]:
     parameters = "checkpoint", "filename", "file_client_args", "backend_args"
-    hooking.find(module, "save_checkpoint", *parameters, exact=True).wrap(partial(_save, run))
+    return [(hooking.find(module, "save_checkpoint", *parameters, exact=True), _save)]
 
 
-def patch_hook(module: ModuleType, run: Run) -> None:
-    _require_known_version(module)
+def _patch_hook(module: ModuleType, run: Run) -> list[Hook]:
     hook, disk = module.CheckpointHook, import_module("mmengine.fileio").LocalBackend
-    saves = [hooking.find(hook, name) for name in ("_save_checkpoint", "_save_best_checkpoint")]
-    deletions = {
-        "filepath": hooking.find(disk, "remove", "filepath"),
-        "dir_path": hooking.find(disk, "rmtree", "dir_path"),
-    }
-    step = hooking.find(hook, "after_train_iter", "self", "runner")
-    for save in saves:
-        save.wrap(partial(save_then_delete, run))
-    for parameter, deletion in deletions.items():
-        deletion.wrap(partial(retire, parameter))
-    step.wrap(partial(_after_step, run))
+    hooks: list[Hook] = [
+        (hooking.find(hook, "_save_checkpoint"), save_then_delete),
+        (hooking.find(hook, "_save_best_checkpoint"), save_then_delete),
+        (hooking.find(disk, "remove", "filepath"), partial(delete_later, "filepath")),
+        (hooking.find(disk, "rmtree", "dir_path"), partial(delete_later, "dir_path")),
+        (hooking.find(hook, "after_train_iter", "self", "runner"), _after_step),
+    ]
     vars(module)["open"] = partial(_open, run)
+    return hooks
 
 
 def save_then_delete(run: Run, call: Call) -> Any:
-    with run.bridging(), retiring.after_the_save():
+    with run.bridging(), AfterCommit():
         return call.proceed()
 
 
-def retire(parameter: str, call: Call) -> None:
-    retiring.retire(call[parameter], call.proceed)
+def delete_later(parameter: str, run: Run, call: Call) -> None:
+    put_off_deletion(call[parameter], call.proceed)
 
 
 def is_local(path: object, *backend_arguments: dict[str, Any] | None) -> bool:
@@ -75,10 +72,6 @@ def schedule_of(
     return Schedule(folder, saves=regular + has_extra_last + best, setting=_SETTING)
 
 
-def _require_known_version(module: ModuleType) -> None:
-    hooking.require_version(module, (0, 7), below=(1, 0))
-
-
 def _save(run: Run, call: Call) -> None:
     path = call["filename"]
     arguments = call["file_client_args"], call["backend_args"]
@@ -90,21 +83,8 @@ def _save(run: Run, call: Call) -> None:
 
 def _open(run: Run, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     if mode == "w" and not (args or kwargs) and os.path.basename(str(path)) == _POINTER:
-        return _Pointer(run, path)
+        return small_files.open_text(run, path)
     return builtins.open(path, mode, *args, **kwargs)
-
-
-class _Pointer(io.StringIO):
-    """Opening the real file would empty it."""
-
-    def __init__(self, run: Run, path: str) -> None:
-        super().__init__()
-        self._run, self._path = run, path
-
-    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        if kind is None:
-            encoding = locale.getpreferredencoding(False)
-            small_files.write_text(self._run, self._path, self.getvalue(), encoding)
 
 
 def _after_step(run: Run, call: Call) -> Any:
@@ -114,9 +94,9 @@ def _after_step(run: Run, call: Call) -> Any:
         return schedule_of(hook, (runner.epoch, runner.max_epochs), (runner.iter, runner.max_iters))
 
     if type(getattr(runner, "strategy", None)).__name__ in _OWN_ENGINES:
-        if trainer_rehearsal.is_due(hook, list):
+        if rehearsal.is_due(hook, list):
             trainer_rehearsal.announce(schedule)
-    elif trainer_rehearsal.is_due(hook, lambda: _optimizers(runner)):
+    elif rehearsal.is_due(hook, lambda: _optimizers(runner)):
         trainer_rehearsal.rehearse(run, lambda: _files(hook, runner), schedule)
     return call.proceed()
 
@@ -137,6 +117,10 @@ def _files(hook: Any, runner: Any) -> Files:
     editors = {other.before_save_checkpoint.__qualname__.split(".")[0] for other in runner.hooks}
     caveat = _CAVEAT if editors - {"Hook", "RuntimeInfoHook"} else ""
     optimizers = _optimizers(runner) if hook.save_optimizer else []
-    return trainer_rehearsal.one_file(
-        runner.model, optimizers, ("state_dict", "optimizer"), rest, caveat
-    )
+    return rehearsal.one_file(runner.model, optimizers, ("state_dict", "optimizer"), rest, caveat)
+
+
+ADAPTER = Adapter(
+    {"mmengine.runner.checkpoint": _patch_writer, "mmengine.hooks.checkpoint_hook": _patch_hook},
+    versions=((0, 7), (1, 0)),
+)

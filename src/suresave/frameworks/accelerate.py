@@ -1,5 +1,6 @@
 """Accelerate's `save_state`, which deletes first and writes in place, and its `load_state`."""
 
+import math
 import os
 import shutil
 from contextlib import suppress
@@ -12,33 +13,38 @@ from weakref import WeakKeyDictionary, ref
 
 from suresave import events
 from suresave.distributed.party import current_party
-from suresave.integrations.patches import accelerate_folders
-from suresave.protection import folder_saves, hooking, retiring, small_files, trainer_rehearsal
+from suresave.formats.checkpoint import Checkpoint
+from suresave.formats.layouts import ACCELERATE
+from suresave.frameworks import Adapter, Hook
+from suresave.policy import rehearsal, retention
+from suresave.policy.rehearsal import Files
+from suresave.protection import folder_saves, hooking, small_files, trainer_rehearsal
 from suresave.protection.hooking import Call
 from suresave.protection.protected_run import Run
-from suresave.protection.trainer_rehearsal import Files, Schedule
-from suresave.storage import failed_saves, folders, targets
+from suresave.protection.trainer_rehearsal import Schedule
+from suresave.storage import folder_transaction, folders, room, targets
+from suresave.storage.after_commit import AfterCommit
 from suresave.tensors import walking
 
 _SETTING = "total_limit of ProjectConfiguration"
-_SMALL_FILES_BYTES = 256 << 10
+_PARTS = (
+    "model", "pytorch_model", "optimizer", "scheduler", "scaler", "sampler", "dl_state_dict",
+    "random_states", "custom_checkpoint",
+)  # fmt: skip
 
 _accelerators: "WeakKeyDictionary[Any, ref[Any]]" = WeakKeyDictionary()  # of each optimizer
 
 
-def patch(module: ModuleType, run: Run) -> None:
-    hooking.require_version(module, (0, 27), below=(2, 0))
+def _patch(module: ModuleType, run: Run) -> list[Hook]:
     accelerator = module.Accelerator
     optimizer = import_module("accelerate.optimizer").AcceleratedOptimizer
-    hooks = [
+    return [
         (hooking.find(accelerator, "save_state", "self", "output_dir"), _save),
         (hooking.find(accelerator, "load_state", "self", "input_dir"), _load),
         (hooking.find(accelerator, "__init__", "self"), _enrol),
         (hooking.find(accelerator, "prepare", "self"), _prepare),
         (hooking.find(optimizer, "step", "self"), _step),
     ]
-    for seam, wrapper in hooks:
-        seam.wrap(partial(wrapper, run))
 
 
 def _save(run: Run, call: Call) -> Any:
@@ -59,22 +65,25 @@ def _save_and_rotate(run: Run, call: Call) -> Any:
     accelerator = call["self"]
     settings, parent = accelerator.project_configuration, _parent(accelerator)
     target = os.path.join(parent, f"checkpoint_{accelerator.save_iteration}")
-    earlier = accelerate_folders.numbered_in(parent)
-    surplus = 0 if settings.total_limit is None else max(0, len(earlier) + 1 - settings.total_limit)
-    if target in earlier[surplus:] and _is_complete(accelerator, target):
+    earlier = ACCELERATE.checkpoints_in(parent, len(accelerator._custom_objects))
+    kept = len(earlier) if settings.total_limit is None else max(0, settings.total_limit - 1)
+    if any(each.path == target and each.is_whole for each in earlier[::-1][:kept]):
         raise ValueError(
             f"Checkpoint directory {target} already exists. After a resume, set "
-            f"project_configuration.iteration to {accelerate_folders.number_of(earlier[-1]) + 1}."
+            f"project_configuration.iteration to {earlier[-1].step + 1}."
         )
-    # Those that a failure has left half written go first, and never count as kept.
-    others = sorted(set(earlier) - {target}, key=lambda c: _worth(accelerator, c))
-    surplus = 0 if settings.total_limit is None else max(0, len(others) + 1 - settings.total_limit)
-    doomed: retiring.Doomed = {}
+    new = Checkpoint(target, accelerator.save_iteration, order=math.inf)
+    *others, _ = retention.least_needed_first([*(c for c in earlier if c.path != target), new])
+    surplus, rotation = max(0, len(others) - kept), AfterCommit()
     if accelerator.is_main_process:
-        doomed = {old: partial(shutil.rmtree, old) for old in others[:surplus]}
+        for old in others[:surplus]:
+            rotation.add_deletion(old.path, partial(shutil.rmtree, old.path))
         small_files.make_folder(run, parent)
-        _make_room(run, accelerator, doomed, target, others)
-        _warn_if_shadowed(run, target, others[surplus:])
+        if surplus:
+            nbytes = max(folders.tree_bytes(others[-1].path), _tensor_bytes(accelerator))
+            place = targets.PathTarget(target, targets.real_path(target))
+            run.make_room(rotation, place, nbytes + room.SMALL_FILES_BYTES)
+        _warn_if_shadowed(new, others[surplus:])
     accelerator.wait_for_everyone()
     real_parent = _without_link(parent)
     settings.automatic_checkpoint_naming = False
@@ -84,7 +93,7 @@ def _save_and_rotate(run: Run, call: Call) -> Any:
         result = _write(run, call, path, [os.path.dirname(real_parent) or os.curdir])
     finally:
         settings.automatic_checkpoint_naming = True
-    retiring.delete(doomed)
+    rotation.run()
     return result and Path(target)
 
 
@@ -92,7 +101,8 @@ def _write(run: Run, call: Call, target: str, homes: list[str]) -> Any:
     accelerator = call["self"]
     ranks = accelerator.num_processes
     why = folder_saves.why_not(ranks, accelerator.device, accelerator._models)
-    options: dict[str, Any] = {"replaced": accelerate_folders.saved_in(target), "why_unstaged": why}
+    replaced = [name for name in folders.names_in(target) if name.startswith(_PARTS)]
+    options: dict[str, Any] = {"replaced": replaced, "why_unstaged": why}
     settings = accelerator.project_configuration
     iteration = settings.iteration
     try:
@@ -108,15 +118,6 @@ def _is_path(call: Call) -> bool:
     return isinstance(call["output_dir"], Path)
 
 
-def _make_room(
-    run: Run, accelerator: Any, doomed: retiring.Doomed, target: str, others: list[str]
-) -> None:
-    if doomed:
-        nbytes = max(folders.tree_bytes(others[-1]), _tensor_bytes(accelerator))
-        place = targets.PathTarget(target, targets.real_path(target))
-        retiring.make_room(run, doomed, place, nbytes + _SMALL_FILES_BYTES)
-
-
 def _tensor_bytes(accelerator: Any) -> int:
     weights = [list(model.parameters()) for model in accelerator._models]
     states = [getattr(each.optimizer, "state", {}) for each in accelerator._optimizers]
@@ -124,12 +125,11 @@ def _tensor_bytes(accelerator: Any) -> int:
     return walking.tensor_bytes([weights, moments])
 
 
-def _warn_if_shadowed(run: Run, target: str, kept: list[str]) -> None:
-    highest = max(map(accelerate_folders.number_of, kept), default=-1)
-    if highest > accelerate_folders.number_of(target):
+def _warn_if_shadowed(new: Checkpoint, kept: list[Checkpoint]) -> None:
+    if (highest := max((each.step for each in kept), default=-1)) > new.step:
         events.warning(
             "remark",
-            f"{target} has a lower number than checkpoint_{highest} of an earlier run, which "
+            f"{new.path} has a lower number than checkpoint_{highest} of an earlier run, which "
             "load_state() will take in its place. After a resume, set "
             f"project_configuration.iteration to {highest + 1}.",
             once="shadowed",
@@ -141,16 +141,12 @@ def _load(run: Run, call: Call) -> Any:
     if targets.is_path(given):
         path = _without_link(os.path.expanduser(given))
         for home in (os.path.dirname(path) or os.curdir, path):
-            folders.finish_commits(home)
+            folder_transaction.finish_commits(home)
     elif given is None and accelerator.project_configuration.automatic_checkpoint_naming:
         parent = _parent(accelerator)
-        folders.finish_commits(os.path.dirname(_without_link(parent)) or os.curdir)
-        found = accelerate_folders.numbered_in(parent)
-        complete = next((each for each in found[::-1] if _is_complete(accelerator, each)), None)
-        if complete is not None and complete != found[-1]:
-            message = f"{found[-1]} is incomplete. The last complete one is {complete}."
-            events.warning("passed-over", message, once=f"incomplete {found[-1]}")
-            return call.proceed(input_dir=complete)
+        folder_transaction.finish_commits(os.path.dirname(_without_link(parent)) or os.curdir)
+        if whole := ADAPTER.resume_from(parent, len(accelerator._custom_objects)):
+            return call.proceed(input_dir=whole)
     return call.proceed()
 
 
@@ -169,7 +165,7 @@ def _prepare(run: Run, call: Call) -> Any:
         trainer_rehearsal.announce(partial(_schedule, accelerator.project_configuration))
     # Accelerate's own examples resume from the newest folder, whatever its name.
     for folder in filter(None, (os.curdir, accelerator.project_dir)):
-        failed_saves.recover(os.path.abspath(folder))
+        folder_transaction.recover(os.path.abspath(folder))
     return result
 
 
@@ -183,9 +179,7 @@ def _rehearse_if_due(run: Run, optimizer: Any) -> None:
     if type(optimizer).__hash__ is None or not optimizer.gradient_state.sync_gradients:
         return
     accelerator = _accelerators.get(optimizer, lambda: None)()
-    if accelerator is None or not trainer_rehearsal.is_due(
-        optimizer, lambda: accelerator._optimizers
-    ):
+    if accelerator is None or not rehearsal.is_due(optimizer, lambda: accelerator._optimizers):
         return
     if accelerator.device.type != "xla":
         schedule = partial(_schedule, accelerator.project_configuration)
@@ -200,14 +194,14 @@ def _files(accelerator: Any) -> Files:
         else [],
     }
     optimizers = [each.optimizer for each in accelerator._optimizers]
-    return trainer_rehearsal.files_of(accelerator._models, optimizers, rest)
+    return rehearsal.files_of(accelerator._models, optimizers, rest)
 
 
 def _schedule(settings: Any) -> Schedule:
     if not settings.automatic_checkpoint_naming:
         return Schedule()
     parent = _parent(settings)
-    present = len(accelerate_folders.numbered_in(parent))
+    present = len(ACCELERATE.steps_in(parent))
     return Schedule(
         parent, settings.total_limit or None, None, present, deletes_first=True, setting=_SETTING
     )
@@ -224,9 +218,4 @@ def _without_link(folder: str) -> str:
     return tidy if is_plain and os.pardir not in Path(folder).parts else os.path.realpath(folder)
 
 
-def _is_complete(accelerator: Any, checkpoint: str) -> bool:
-    return accelerate_folders.is_complete(checkpoint, len(accelerator._custom_objects))
-
-
-def _worth(accelerator: Any, checkpoint: str) -> tuple[bool, int]:
-    return _is_complete(accelerator, checkpoint), accelerate_folders.number_of(checkpoint)
+ADAPTER = Adapter({"accelerate.accelerator": _patch}, versions=((0, 27), (2, 0)), layout=ACCELERATE)

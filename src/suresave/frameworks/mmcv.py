@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 
-from suresave.integrations.patches import mmengine_runner
+from suresave.frameworks import Adapter, Hook, mmengine
+from suresave.policy import rehearsal
+from suresave.policy.rehearsal import Files
 from suresave.protection import file_saves, hooking, small_files, trainer_rehearsal
 from suresave.protection.hooking import Call
 from suresave.protection.protected_run import Run
-from suresave.protection.trainer_rehearsal import Files, Schedule
+from suresave.protection.trainer_rehearsal import Schedule
 
 _POINTER = "latest.pth"
 
 _is_fetching: ContextVar[bool] = ContextVar("is_fetching", default=False)
 
 
-def patch(runner: ModuleType, run: Run) -> None:
-    hooking.require_version(runner, (1, 4), below=(2, 0))
+def _patch(runner: ModuleType, run: Run) -> list[Hook]:
     writer = hooking.part_of(runner, "checkpoint")
     disk = import_module("mmcv.fileio.file_client").HardDiskBackend
     save = hooking.find(writer, "save_checkpoint", "filename", "file_client_args")
@@ -35,12 +36,13 @@ def patch(runner: ModuleType, run: Run) -> None:
     deletion = hooking.find(disk, "remove", "filepath")
     step = hooking.find(runner.CheckpointHook, "after_train_iter", "self", "runner")
     writer.torch = _FetchingTorch()
-    save.wrap(partial(_save, run))
-    for counter, linking_save in linking_saves.items():
-        linking_save.wrap(partial(_save_and_link, run, counter))
-    save_best.wrap(partial(mmengine_runner.save_then_delete, run))
-    deletion.wrap(partial(mmengine_runner.retire, "filepath"))
-    step.wrap(partial(_after_step, run))
+    return [
+        (save, _save),
+        *((seam, partial(_save_and_link, counter)) for counter, seam in linking_saves.items()),
+        (save_best, mmengine.save_then_delete),
+        (deletion, partial(mmengine.delete_later, "filepath")),
+        (step, _after_step),
+    ]
 
 
 class _Fetched(Exception):
@@ -61,7 +63,7 @@ class _FetchingTorch:
 
 def _save(run: Run, call: Call) -> None:
     path = call["filename"]
-    if not mmengine_runner.is_local(path, call["file_client_args"]):
+    if not mmengine.is_local(path, call["file_client_args"]):
         call.proceed()
         return
     token = _is_fetching.set(True)
@@ -75,9 +77,9 @@ def _save(run: Run, call: Call) -> None:
     file_saves.save_state(run, state, path, lambda to: call.proceed(filename=to))
 
 
-def _save_and_link(run: Run, counter: str, call: Call) -> None:
+def _save_and_link(counter: str, run: Run, call: Call) -> None:
     folder = call["out_dir"]
-    if not (call["create_symlink"] and mmengine_runner.is_local(folder)):
+    if not (call["create_symlink"] and mmengine.is_local(folder)):
         call.proceed()
         return
     call.proceed(create_symlink=False)
@@ -91,7 +93,7 @@ def _save_and_link(run: Run, counter: str, call: Call) -> None:
 
 def _after_step(run: Run, call: Call) -> Any:
     hook, runner = call["self"], call["runner"]
-    if trainer_rehearsal.is_due(hook, lambda: _optimizers(runner)):
+    if rehearsal.is_due(hook, lambda: _optimizers(runner)):
         trainer_rehearsal.rehearse(
             run, lambda: _files(hook, runner), lambda: _schedule(hook, runner)
         )
@@ -106,9 +108,12 @@ def _optimizers(runner: Any) -> list[Any]:
 def _files(hook: Any, runner: Any) -> Files:
     optimizers = _optimizers(runner) if hook.save_optimizer else []
     keys = "state_dict", "optimizer"
-    return trainer_rehearsal.one_file(runner.model, optimizers, keys, {"meta": runner.meta}, "")
+    return rehearsal.one_file(runner.model, optimizers, keys, {"meta": runner.meta}, "")
 
 
 def _schedule(hook: Any, runner: Any) -> Schedule:
     epochs, steps = (runner.epoch, runner.max_epochs), (runner.iter, runner.max_iters)
-    return mmengine_runner.schedule_of(hook, epochs, steps)
+    return mmengine.schedule_of(hook, epochs, steps)
+
+
+ADAPTER = Adapter({"mmcv.runner": _patch}, versions=((1, 4), (2, 0)))

@@ -1,0 +1,238 @@
+"""torch itself: its saves, its crashes and failed loads, its loss scalers and its process groups.
+
+This file is imported at the end of `import torch`. What needs all of torch is imported on use:
+that keeps it quick, and it may be the write path itself that is importing torch just now.
+"""
+
+import functools
+import inspect
+import io
+import os
+import pathlib
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from types import ModuleType, TracebackType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from suresave import diagnosis, events, phrasing, signals
+from suresave.errors import CheckpointError
+from suresave.formats.identify import HEAD_BYTES, is_torch_archive
+from suresave.frameworks import Adapter, Hook
+from suresave.protection.hooking import outside_compilation, rebind, untraced
+from suresave.protection.protected_run import Run
+
+_watches: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
+    stock = torch.save
+    signature = inspect.signature(stock)
+
+    is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False)
+
+    @functools.wraps(stock)
+    def save(*args: Any, **kwargs: Any) -> Any:
+        caller = None if is_compiling() else sys._getframe().f_back
+        module = str(caller.f_globals.get("__name__")) if caller else ""
+        # How a tensor is pickled, which is very frequent, and our own use: no checkpoints.
+        if module == "torch.storage" or module.startswith("suresave."):
+            return stock(*args, **kwargs)
+        return untraced(bind_and_save)(args, kwargs, module)
+
+    def bind_and_save(args: tuple[Any, ...], kwargs: dict[str, Any], module: str) -> Any:
+        try:
+            call = signature.bind(*args, **kwargs)
+        except TypeError:
+            return stock(*args, **kwargs)
+        return _save(run, stock, call, module)
+
+    rebind(stock, save)
+    _alias_builtin(stock, save)
+    _patch_write_bytes(run)
+    _explain_crashes(torch)
+    return []
+
+
+def _alias_builtin(stock: Callable[..., Any], alias: Callable[..., Any]) -> None:
+    """TorchScript knows `torch.save` by identity. Not in `private`, which needs all of torch."""
+    builtins: Any = sys.modules.get("torch.jit._builtins")
+    with suppress(AttributeError):
+        if operator := builtins._find_builtin(stock):
+            builtins._register_builtin(alias, operator)
+
+
+def _save(run: Run, stock: Callable[..., Any], call: inspect.BoundArguments, caller: str) -> Any:
+    from suresave.protection import file_saves
+    from suresave.protection.file_saves import Save, Unprotectable
+    from suresave.tensors import planning, private, walking
+
+    (_, state), (f_name, f), *options = call.arguments.items()
+    if caller.startswith("torch.distributed.checkpoint"):
+        result = stock(*call.args, **call.kwargs)
+        if type(f) is not io.BytesIO:
+            reason = "torch.distributed.checkpoint writes its own files"
+            run.passed_through(walking.tensor_bytes(state), reason)
+        return result
+
+    def prepare(shown: str) -> planning.Prepared:
+        for name, value in options:
+            if value != call.signature.parameters[name].default:
+                raise Unprotectable(f"it was called with its own {name}")
+        if private.is_skipping_data():
+            raise Unprotectable("skip_data is in force")
+        return planning.prepare(state, run.settings.unpicklable, shown)
+
+    def save_to(target: Any) -> Any:
+        call.arguments[f_name] = target
+        return stock(*call.args, **call.kwargs)
+
+    return file_saves.redirect(run, Save(f, state, prepare, save_to, stock_opens_first=True))
+
+
+def _patch_write_bytes(run: Run) -> None:
+    stock = pathlib.Path.write_bytes
+
+    @functools.wraps(stock)
+    def write_bytes(self: pathlib.Path, data: Any) -> int:
+        view = memoryview(data)
+        is_local = type(self) in (pathlib.PosixPath, pathlib.WindowsPath)
+        if is_local and view.c_contiguous and view.nbytes:
+            view = view.cast("B")
+            if is_torch_archive(bytes(view[:HEAD_BYTES])):
+                from suresave.protection import file_saves
+                from suresave.protection.file_saves import Save
+                from suresave.tensors.flat_files import prepare_bytes
+
+                def save_to(path: Any) -> int:
+                    return stock(pathlib.Path(path), data)
+
+                file_saves.redirect(run, Save(self, None, lambda _: prepare_bytes(view), save_to))
+                return view.nbytes
+        return stock(self, data)
+
+    pathlib.Path.write_bytes = write_bytes  # type: ignore[method-assign]
+
+
+def _explain_crashes(torch: ModuleType) -> None:
+    """Says why a trainer died, and why its `torch.load` failed."""
+    earlier_hook, stock = sys.excepthook, torch.load
+
+    def excepthook(
+        kind: type[BaseException], error: BaseException, where: TracebackType | None
+    ) -> None:
+        earlier_hook(kind, error, where)
+        rescuing = sys.modules.get("suresave.protection.state_rescue")  # only once there was a save
+        if rescuing is not None and not (sys.flags.inspect or hasattr(sys, "ps1")):
+            rescuing.take(error)
+        if isinstance(error, Exception) and not isinstance(error, CheckpointError):  # ours says it
+            with suppress(Exception):
+                why = diagnosis.explain_text(
+                    "".join(traceback.format_exception(kind, error, where))
+                )
+                if why:
+                    events.error("crashed", why)
+
+    @functools.wraps(stock)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except Exception as error:
+            # Some trainers swallow this, and start again from the first epoch. Many expect a
+            # refusal by weights_only, which is not worth reading the whole file for.
+            if "Unsupported global" not in str(error):
+                _warn_if_damaged(args[0] if args else kwargs.get("f"))
+            raise
+
+    sys.excepthook = excepthook
+    rebind(stock, load)
+
+
+@signals.transparent
+def _warn_if_damaged(f: Any) -> None:
+    with suppress(Exception):
+        _examine(f)
+
+
+def _examine(f: Any) -> None:
+    from suresave.repair.verdicts import verify_file
+
+    path = os.fspath(f if isinstance(f, (str, os.PathLike)) else f.name)
+    if not os.path.isfile(path):
+        return
+    verdict = verify_file(path)
+    if verdict.status == "damaged" or verdict.cause == "not-a-checkpoint":
+        advice = "`suresave salvage` finds nothing in it to recover."
+        if verdict.can_salvage:
+            advice = f"`suresave salvage {path} -o OUT` recovers what is left of it."
+        problems = phrasing.printable(" ".join(verdict.problems[:2]))
+        events.warning(
+            "damaged", f"torch.load failed on {path}. {problems}\n{advice}", once=f"damaged {path}"
+        )
+
+
+def _patch_grad_scaler(module: ModuleType, run: Run) -> list[Hook]:
+    """It keeps no count of the updates that it skips, so they are counted here."""
+    for name in ("GradScaler", "ShardedGradScaler"):
+        kind = vars(module).get(name)
+        if kind is not None and kind.__module__ == module.__name__ and "update" in vars(kind):
+            kind.update = _watched(kind.update)
+    return []
+
+
+def _watched(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def update(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outside_compilation(_count, self)
+        return stock(self, *args, **kwargs)
+
+    return update
+
+
+@signals.transparent
+def _count(scaler: Any) -> None:
+    try:
+        if not scaler.is_enabled():
+            return
+        from suresave.policy.skipped_updates import SkipWatch
+        from suresave.tensors import private
+
+        overflows = private.scaler_overflows(scaler)
+        if overflows and not _is_recording_a_graph(overflows[0]):
+            if scaler not in _watches:
+                _watches[scaler] = SkipWatch()
+            _watches[scaler].after_update(overflows, lambda: private.scaler_scale(scaler))
+    except Exception as error:
+        events.warning(
+            "internal-error",
+            f"Skipped updates cannot be counted ({error!r}).",
+            once="no skip watch",
+        )
+
+
+def _is_recording_a_graph(flag: Any) -> bool:
+    """Reading a flag would then raise, or on XLA cut the graph in two."""
+    if flag.is_cuda:
+        return bool(sys.modules["torch"].cuda.is_current_stream_capturing())
+    return bool(flag.device.type == "xla")
+
+
+def _patch_process_groups(module: ModuleType, run: Run) -> list[Hook]:
+    """Switches the hang guard on for each. Until there is one, nothing runs."""
+    from suresave.distributed.guard import switch
+
+    switch.turn_on(lambda: run.settings.grace, overrule=False)
+    return []
+
+
+ADAPTER = Adapter(
+    {
+        "torch": _patch_saves,
+        "torch.distributed.distributed_c10d": _patch_process_groups,
+        "torch.amp.grad_scaler": _patch_grad_scaler,
+        "torch.cuda.amp.grad_scaler": _patch_grad_scaler,
+        "torch.distributed.fsdp.sharded_grad_scaler": _patch_grad_scaler,
+    }
+)
