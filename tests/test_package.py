@@ -5,6 +5,7 @@ import shutil
 import site
 import subprocess
 import sys
+from collections import Counter
 
 import psutil
 import pytest
@@ -25,6 +26,15 @@ def test_the_public_names_resolve_and_importing_needs_no_torch():
     )
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert "suresave.save needs torch 2.0 or later" in result.stderr
+
+
+def test_no_name_occurs_twice_and_the_tests_mirror_the_packages():
+    source = ROOT / "src/suresave"
+    names = Counter(path.name for path in source.rglob("*.py") if path.name != "__init__.py")
+    # The plugin's place is public, and an adapter bears its framework's name.
+    assert [name for name, count in names.items() if count > 1] == ["lightning.py"]
+    packages = {path.parent.name for path in source.glob("*/__init__.py")} - {"integrations"}
+    assert packages <= {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
 
 
 def test_a_killed_training_run_resumes_to_the_weights_of_a_stock_one(tmp_path):

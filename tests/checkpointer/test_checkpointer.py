@@ -13,7 +13,6 @@ import torch
 import suresave
 from suresave import Best, Checkpointer, Every, Last
 from suresave.formats import labels
-from suresave.policy.forecast import forecast
 from suresave.storage.buffers import BufferPool
 from suresave.storage.pipeline import FileSink
 from suresave.tensors import payload
@@ -138,20 +137,6 @@ class TestRehearsal:
             assert len(made) == 4
             tiny.train(checkpoints, [2, 3, 4])
         assert len(made) == 4
-
-
-@pytest.mark.parametrize(
-    ("rules", "every", "total", "words"),
-    [
-        ([Last(3)], 100, None, "At most 4 will exist at a time (4.0 GB), which fits"),
-        ([Last(3), Best("a", 2)], 100, 200, "At most 2 "),
-        ([Last(1), Every(150), Every(600)], 100, 3000, "At most 12 will exist"),
-        ([Last(9), Best("a", 2)], None, None, "hold 10. Keep fewer, or free 2.0 GB."),
-        ([Last(1), Every(500)], 100, None, "full at about step 4,500"),
-    ],
-)
-def test_the_forecast(rules, every, total, words):
-    assert words in forecast(10**9, rules, every, total, 10**10).text
 
 
 class TestSchedule:

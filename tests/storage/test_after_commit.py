@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from suresave.storage.after_commit import AfterCommit, put_off_deletion
+from suresave.storage.after_commit import AfterCommit, put_off, put_off_deletion
 
 
 def test_a_deletion_waits_for_the_save_and_is_dropped_if_that_fails(tmp_path):
@@ -26,3 +26,14 @@ def test_a_name_that_the_save_uses_again_is_not_deleted(tmp_path, name):
         put_off_deletion(tmp_path / "last", lambda: delete(tmp_path / "last"))
         file.write_text("the new one")
     assert file.read_text() == "the new one"
+
+
+def test_sparing_all_drops_the_deletions_and_not_the_rest():
+    done = []
+    with AfterCommit() as pending:
+        put_off(lambda: done.append("rotate"), deletes=True)
+        put_off(lambda: done.append("upload"))
+        pending.spare_all()
+        assert done == []
+    put_off(lambda: done.append("at once"), deletes=True)
+    assert done == ["upload", "at once"]

@@ -191,3 +191,39 @@ class TestSweep:
             os.utime(tmp_path / name, (0, 0))
         temporary_files.sweep(str(tmp_path))
         assert set(os.listdir(tmp_path)) == names
+
+
+class TestWrittenByOtherCode:
+    @pytest.fixture
+    def target(self, tmp_path):
+        torch.save(weights(1, 1), tmp_path / "a.pt")
+        return targets.resolve_path(tmp_path / "a.pt")
+
+    @pytest.mark.parametrize("under_its_name", [False, True])
+    def test_it_appears_only_at_the_commit(self, target, under_its_name):
+        with atomic_file.AtomicFile(target) as file:
+            path = file.path_to_write(under_its_name=under_its_name)
+            with open(path, "wb") as handle:
+                torch.save(weights(1, 2), handle)
+            assert (value_in(target.path), path.endswith("a.pt")) == (1, under_its_name)
+            assert file.commit()
+        assert (value_in(target.path), os.listdir(target.folder)) == (2, ["a.pt"])
+
+    @pytest.mark.parametrize("under_its_name", [False, True])
+    def test_an_error_leaves_the_old_file_and_nothing_else(self, target, under_its_name):
+        with (
+            pytest.raises(AttributeError),
+            atomic_file.AtomicFile(target) as file,
+            open(file.path_to_write(under_its_name=under_its_name), "wb") as handle,
+        ):
+            handle.write(b"the start")
+            handle.no_such_method()
+        assert (value_in(target.path), os.listdir(target.folder)) == (1, ["a.pt"])
+
+    def test_a_commit_survives_a_power_cut(self, tmp_path):
+        def save(state, path):
+            with atomic_file.AtomicFile(targets.resolve_path(path)) as file:
+                torch.save(state, file.path_to_write(under_its_name=True))
+                file.commit()
+
+        assert _value_after_power_cut(tmp_path, save) == 2

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from suresave.storage import failed_saves, folder_transaction
-from suresave.storage.folder_transaction import TrainerTransaction
+from suresave.storage.folder_transaction import PointerTransaction, TrainerTransaction
 from suresave.storage.os import system
 from tests import rigs
 
@@ -145,3 +145,28 @@ def test_a_commit_that_failed_can_be_repeated(tmp_path, monkeypatch, others, fai
         staging.commit()
     assert contents(tmp_path / "step") == {**NEW, **others}
     assert os.listdir(tmp_path) == ["step"]
+
+
+def test_a_pointer_leads_to_a_whole_set_after_a_kill_at_any_point(tmp_path):
+    def commit(home, number):
+        def point_into(hidden):
+            (home / "next").write_text(hidden)
+            os.replace(home / "next", home / "latest")
+
+        transaction = PointerTransaction.numbered(str(home), 1)
+        put(transaction.path, {"a": "new", "b": "new"})
+        transaction.prepare("ab")
+        kill_at_change(number)
+        transaction.commit("ab", point_into)
+
+    seen = []
+    for number in range(1, 100):
+        put(home := tmp_path / str(number), {"a": "old", "b": "old", "latest": ""})
+        (child := rigs.forked(commit, home, number)).join()
+        hidden = (home / "latest").read_text()
+        folder_transaction.recover(str(home), is_pointed_to=lambda t, name=hidden: t.name == name)
+        seen.append(" ".join((home / hidden / name).read_text() for name in "ab"))
+        if child.exitcode == 0:
+            break
+    assert seen == ["old old"] + ["new new"] * (len(seen) - 1) and len(seen) > 6
+    assert sorted(os.listdir(home)) == ["a", "b", "latest"]

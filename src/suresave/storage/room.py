@@ -116,7 +116,7 @@ def trial(
             retry(reserve, lambda error: makes_room and has_made_room(error, target.folder, nbytes))
         except OSError as error:
             held.close()
-            refusal = Refusal(error, target, nbytes, file.created)
+            refusal = Refusal(error.with_traceback(None), target, nbytes, file.created)
         yield refusal
 
 

@@ -152,8 +152,9 @@ class _Writer:
                 raise
             if self._has_made_room(error):
                 return self._replace_or_overwrite(target)
-            refusal = room.Refusal(error, target, nbytes, file.created)
-            reason = may_overwrite and refusal.why_overwrite()
+            reason = (
+                may_overwrite and room.Refusal(error, target, nbytes, file.created).why_overwrite()
+            )
             if not reason or not self._contents.hold():
                 raise
             return self._overwrite(target, reason, error)
