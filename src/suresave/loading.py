@@ -20,7 +20,7 @@ from suresave.errors import (
     HostMemoryError,
     TruncatedFileError,
 )
-from suresave.formats import outline, zipspec
+from suresave.formats import zipspec
 from suresave.formats.archive_reader import (
     PICKLE_NAME,
     STORAGE_PREFIX,
@@ -30,6 +30,7 @@ from suresave.formats.archive_reader import (
     check_crc,
 )
 from suresave.formats.identify import HEAD_BYTES, identify
+from suresave.formats.pickled_tensors import tensor_keys
 from suresave.storage import background, faults, memory, targets
 from suresave.storage.pipeline import THREADS
 from suresave.storage.reading import Reader, open_reader
@@ -268,7 +269,7 @@ def check_crcs(archive: Archive, records: Iterable[Record]) -> None:
 
 def _check_storages(archive: Archive) -> None:
     if not archive.is_torchscript:
-        for key in outline.tensor_keys(archive.read(archive.records[PICKLE_NAME])):
+        for key in tensor_keys(archive.read(archive.records[PICKLE_NAME])):
             if STORAGE_PREFIX + key not in archive.records:
                 raise _MissingRecord(STORAGE_PREFIX + key)
 
@@ -282,7 +283,7 @@ def _name_the_damage(
             pickled = archive.read(archive.records[PICKLE_NAME])
         except DamagedRecord:
             pickled = b""
-        if keys := outline.tensor_keys(pickled).get(damage.name.removeprefix(STORAGE_PREFIX)):
+        if keys := tensor_keys(pickled).get(damage.name.removeprefix(STORAGE_PREFIX)):
             holder = (
                 f"The data of {phrasing.listing(keys)} (record {phrasing.printable(damage.name)})"
             )

@@ -8,8 +8,7 @@ import torch
 
 from suresave.errors import BadFileError
 from suresave.formats import limits, zipspec
-from suresave.formats.archive_reader import Archive, DamagedRecord
-from suresave.formats.archive_walk import Walk
+from suresave.formats.archive_reader import Archive, DamagedRecord, Walk
 from suresave.formats.archive_writer import ArchiveLayout
 from suresave.storage.reading import Reader, open_reader
 from tests.repair.samples import repacked, saved, training_state

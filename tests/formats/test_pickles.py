@@ -15,9 +15,9 @@ import pytest
 
 from suresave.errors import BadFileError
 from suresave.formats import limits
-from suresave.formats.outline import outline
 from suresave.formats.pickle_reader import read_pickle
 from suresave.formats.pickle_writer import PickleWriter
+from suresave.formats.pickled_tensors import outline
 from suresave.storage.reading import Extent
 
 Point = collections.namedtuple("Point", "x y")

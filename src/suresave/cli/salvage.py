@@ -9,7 +9,7 @@ from suresave.cli import rendering
 from suresave.cli.paths import PATH
 from suresave.cli.rendering import say
 from suresave.errors import CheckpointError
-from suresave.formats.outline import Entry
+from suresave.formats.pickled_tensors import Entry
 from suresave.repair.copying import WrongRequest
 from suresave.repair.prospects import prospects
 from suresave.repair.salvaging import Salvage, salvage

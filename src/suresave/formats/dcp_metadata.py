@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from suresave import phrasing
 from suresave.errors import BadFileError
-from suresave.formats import containers, dtypes, limits
+from suresave.formats import dtypes, limits, pickle_nodes
 from suresave.formats.pickle_nodes import Instance, Node, is_count
 from suresave.formats.pickle_reader import read_pickle
 from suresave.formats.pickled_tensors import dtype_of, shape_of
@@ -58,16 +58,16 @@ class _Nonsense(Exception):
 def read_items(extent: Extent) -> list[Item]:
     """In the order of the state that was saved."""
     root = read_pickle(extent, most_opcodes=limits.DCP_OPCODES).root
-    fields = containers.by_name(root)
-    described = containers.pairs(fields.get("state_dict_metadata"))
-    stored = containers.pairs(fields.get("storage_data"))
+    fields = pickle_nodes.by_name(root)
+    described = pickle_nodes.pairs(fields.get("state_dict_metadata"))
+    stored = pickle_nodes.pairs(fields.get("storage_data"))
     try:
         if described is None or stored is None:
             raise _Nonsense("does not say what the folder holds")
         # Each table may refer to one long list many times over.
         budget = limits.Budget(limits.DCP_OPCODES, "values")
         places = dict(_place(index, where, budget) for index, where in stored)
-        paths = containers.by_name(fields.get("planner_data"))
+        paths = pickle_nodes.by_name(fields.get("planner_data"))
         items = [
             _item(name, node, paths.get(name), places, budget) for name, node in _named(described)
         ]
@@ -133,7 +133,7 @@ def _named(described: list[tuple[Node, Node]]) -> Iterable[tuple[str, Node]]:
 
 
 def _fields(node: Node, budget: limits.Budget) -> dict[str, Node]:
-    fields = containers.by_name(node)
+    fields = pickle_nodes.by_name(node)
     budget.spend(1 + len(fields))
     return fields
 
@@ -170,7 +170,7 @@ def _item(
         place = places.get((name, None))
         return Item(name, path, None, (), [Shard(name, None, (), (), *place)] if place else [])
     fields = _fields(node, budget)
-    state = containers.state_of(fields.get("properties"))
+    state = pickle_nodes.state_of(fields.get("properties"))
     dtype = dtype_of(state[0] if type(state) is tuple and state else None)
     shape, chunks = shape_of(fields.get("size")), fields.get("chunks")
     if shape is None or type(chunks) is not list or not dtypes.is_known(dtype):

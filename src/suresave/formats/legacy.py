@@ -1,14 +1,22 @@
-"""The format that torch.save wrote before 1.6: five pickles, then each storage's bytes."""
+"""The formats that torch.save wrote before 1.6.
+
+The later one is five pickles, then each storage's bytes. The first, from before 2017, is a tar
+file, which suresave only recognises.
+"""
 
 import struct
+import tarfile
 from dataclasses import dataclass
 
-from suresave.errors import BadFileError
+from suresave import phrasing
+from suresave.errors import BadFileError, TruncatedFileError
 from suresave.formats.pickle_reader import Pickle, read_pickle
 from suresave.storage.reading import Extent, Reader
 
 _PROTOCOL_VERSION = 1001
 _ELEMENT_COUNT = struct.Struct("<q")
+_TAR_MEMBERS = ("sys_info", "pickle", "tensors", "storages")
+_MOST_TAR_HEADERS = 16  # each of the four members may have further headers before it
 
 
 @dataclass(frozen=True)
@@ -57,3 +65,27 @@ def read_layout(reader: Reader, contents: Pickle, offset: int) -> Layout:
 
 def _pickle_at(reader: Reader, offset: int) -> Pickle:
     return read_pickle(Extent(reader, offset, reader.nbytes - offset))
+
+
+def check_tar_members(reader: Reader) -> None:
+    """Raises if this tar file holds something else, or ends inside a member."""
+    offset = 0
+    found = False
+    # tarfile.open would allocate whatever size an extended header states.
+    for _ in range(_MOST_TAR_HEADERS):
+        block = reader.read(offset, tarfile.BLOCKSIZE)
+        try:
+            member = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+        except (tarfile.HeaderError, ValueError):
+            break
+        found = found or member.name in _TAR_MEMBERS
+        offset += tarfile.BLOCKSIZE + max(member.size, 0)
+        if offset > reader.nbytes:
+            if not found:
+                break
+            raise TruncatedFileError(
+                "truncated-file", f"It ends after {phrasing.size(reader.nbytes)}, inside a member."
+            )
+        offset += -offset % tarfile.BLOCKSIZE
+    if not found:
+        raise BadFileError("not-a-checkpoint", "It is a tar file of other things. Unpack it first.")

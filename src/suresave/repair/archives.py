@@ -15,9 +15,9 @@ from suresave.formats.archive_reader import (
     Archive,
     DamagedRecord,
     Record,
+    Walk,
     blocks_at,
 )
-from suresave.formats.archive_walk import Walk
 from suresave.formats.labels import LABEL_RECORD
 from suresave.formats.pickle_reader import Pickle, read_pickle
 from suresave.repair.checksums import check_spans, damage_of_span

@@ -7,14 +7,13 @@ from itertools import islice
 from typing import NamedTuple, Protocol
 
 from suresave.errors import BadFileError
-from suresave.formats import containers, dtypes, gathering
+from suresave.formats import dtypes, pickle_nodes, strided_reader
 from suresave.formats.archive_reader import STORAGE_PREFIX
 from suresave.formats.dcp_metadata import Item, Shard
-from suresave.formats.gathering import Block
 from suresave.formats.manifest import Dropped
-from suresave.formats.outline import Entry, outline
 from suresave.formats.pickle_nodes import Instance, Node, Storage
-from suresave.formats.pickled_tensors import View
+from suresave.formats.pickled_tensors import Entry, View, outline
+from suresave.formats.strided_reader import Block
 from suresave.repair.archives import look_again
 from suresave.repair.checksums import Stages, check_survey, crc_of_zeros
 from suresave.repair.copying import Inflater, require_unchanged
@@ -81,7 +80,7 @@ class FileSource:
 
     def check(self, part: Node, stages: Stages) -> None:
         survey = self._survey
-        inside = {id(node): node for node in containers.reachable(part)}
+        inside = {id(node): node for node in pickle_nodes.reachable(part)}
         storages = (node for node in inside.values() if type(node) is Storage)
         sizes = {STORAGE_PREFIX + storage.key: storage.nbytes for storage in storages}
         check_survey(survey, stages("Checking", sum(sizes.values())), only=sizes)
@@ -152,7 +151,7 @@ class ShardedSource:
 
     def check(self, part: Node, stages: Stages) -> None:
         folder, tree = self._folder, self._tree
-        nodes = [node for node in containers.reachable(part) if id(node) in tree.items]
+        nodes = [node for node in pickle_nodes.reachable(part) if id(node) in tree.items]
         wanted = {tree.items[id(node)].name: node for node in nodes}
         items = [item for item in folder.items if item.name in wanted]
         shards = [shard for item in items for shard in item.shards if 0 not in shard.sizes]
@@ -203,7 +202,7 @@ class ShardedSource:
     def _join(self, item: Item) -> None:
         assert item.dtype is not None
         blocks = [piece.block for piece in self._pieces[item.name]]
-        whole = gathering.gathered(item.shape, dtypes.nbytes(item.dtype, 1), blocks)
+        whole = strided_reader.gathered(item.shape, dtypes.nbytes(item.dtype, 1), blocks)
         self._extents[self._tree.storage_key(item)] = whole
 
     def extent(self, storage: Storage) -> Extent:

@@ -8,9 +8,9 @@ from suresave import phrasing
 from suresave.errors import BadFileError, CheckpointError
 from suresave.formats import dcp_metadata, dtypes, labels, manifest
 from suresave.formats.archive_reader import PICKLE_NAME, STORAGE_PREFIX
-from suresave.formats.outline import Entry, outline
 from suresave.formats.pickle_nodes import Node, Storage
 from suresave.formats.pickle_writer import PickleWriter
+from suresave.formats.pickled_tensors import Entry, outline
 from suresave.repair import copying, flattening, shard_folders
 from suresave.repair.checksums import Stages, no_progress
 from suresave.repair.copying import Inflater, WrongRequest

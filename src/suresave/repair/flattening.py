@@ -4,10 +4,17 @@ import re
 from collections.abc import Callable, Iterator
 
 from suresave import phrasing
-from suresave.formats import containers, dtypes, gathering, keypaths, limits, safetensors_header
-from suresave.formats.gathering import Block
-from suresave.formats.outline import Entry, outline
+from suresave.formats import (
+    dtypes,
+    keypaths,
+    limits,
+    pickle_nodes,
+    safetensors_header,
+    strided_reader,
+)
 from suresave.formats.pickle_nodes import HOLDERS, Node, Storage, is_count
+from suresave.formats.pickled_tensors import Entry, outline
+from suresave.formats.strided_reader import Block
 from suresave.repair.copying import WrongRequest
 from suresave.storage import pipeline
 from suresave.storage.pipeline import CopiedPayload
@@ -57,13 +64,13 @@ def _leaves(root: Node) -> Iterator[tuple[tuple[Node, ...], Node]]:
     waiting: list[tuple[tuple[Node, ...], Node]] = [((), root)]
     while waiting:
         keys, node = waiting.pop()
-        inside = containers.pairs(node)
+        inside = pickle_nodes.pairs(node)
         if type(node) in (list, tuple):
             budget.spend(len(node))
             inside = list(enumerate(node)) if HOLDERS.intersection(map(type, node)) else None
         if not inside:
             if type(node) in HOLDERS and type(node) not in (list, tuple):
-                budget.spend(sum(1 for _ in containers.reachable(node)))
+                budget.spend(sum(1 for _ in pickle_nodes.reachable(node)))
             yield keys, node
             continue
         if len(keys) > limits.NESTING:
@@ -103,4 +110,4 @@ def _values(name: str, entry: Entry, extent_of: Callable[[Storage], Extent]) -> 
     if view.is_plain:
         return extent
     block = Block((0,) * len(view.shape), view.shape, strides, extent)
-    return gathering.gathered(view.shape, dtypes.nbytes(view.dtype, 1), [block])
+    return strided_reader.gathered(view.shape, dtypes.nbytes(view.dtype, 1), [block])

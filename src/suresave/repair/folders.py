@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Iterator
 
 from suresave.errors import BadFileError, TruncatedFileError
-from suresave.formats import tar
+from suresave.formats import legacy
 from suresave.formats.identify import HEAD_BYTES, identify, is_torch_archive
 from suresave.formats.layouts import RULES, Folder
 from suresave.repair import shard_folders
@@ -93,7 +93,7 @@ def _is_checkpoint(path: str) -> bool:
             reader = Reader(file)
             head = reader.read(0, HEAD_BYTES)
             if (kind := identify(head, reader.nbytes)) == "tar":
-                tar.check_members(reader)
+                legacy.check_tar_members(reader)
     except TruncatedFileError:
         return len(head) > tarfile.BLOCKSIZE  # else too little is left to tell what it was
     except (OSError, BadFileError):

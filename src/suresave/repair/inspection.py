@@ -7,8 +7,8 @@ from itertools import islice
 from suresave import phrasing
 from suresave.errors import SUMMARIES, BadFileError, CheckpointError
 from suresave.formats.manifest import Dropped
-from suresave.formats.outline import Entry, children
 from suresave.formats.pickle_nodes import Node
+from suresave.formats.pickled_tensors import Entry, children
 from suresave.repair import weights_only
 from suresave.repair.roles import ROLES, role_of
 from suresave.repair.survey import Damage, Problem, Survey

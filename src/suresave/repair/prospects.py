@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from suresave import phrasing
-from suresave.formats.outline import Entry
+from suresave.formats.pickled_tensors import Entry
 from suresave.repair.roles import ROLES, Role, role_of
 
 

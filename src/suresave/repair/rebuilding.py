@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from suresave.formats import manifest, safetensors_header
 from suresave.formats.archive_reader import PICKLE_NAME, STORAGE_PREFIX
 from suresave.formats.labels import LABEL_RECORD
-from suresave.formats.outline import Entry
 from suresave.formats.pickle_nodes import Node, Storage
 from suresave.formats.pickle_writer import PickleWriter
+from suresave.formats.pickled_tensors import Entry
 from suresave.repair import copying
 from suresave.repair.copying import Inflater
 from suresave.repair.inspection import dropped_from

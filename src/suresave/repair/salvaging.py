@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from suresave import phrasing
 from suresave.errors import BadFileError, CheckpointError
 from suresave.formats import safetensors_header
-from suresave.formats.outline import Entry
+from suresave.formats.pickled_tensors import Entry
 from suresave.repair import rebuilding
 from suresave.repair.archives import look_again
 from suresave.repair.checksums import Stages, check_survey, no_progress

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import islice
 
 from suresave import phrasing
-from suresave.formats import containers, keypaths, limits
-from suresave.formats.outline import children
+from suresave.formats import keypaths, limits, pickle_nodes
 from suresave.formats.pickle_nodes import HOLDERS, Dict, Node
+from suresave.formats.pickled_tensors import children
 from suresave.repair.copying import WrongRequest
 
 _MOST_SUGGESTED = 10
@@ -32,7 +32,7 @@ def select(root: Node, key: str) -> Node:
     nearest_first = sorted(visited, key=lambda pair: len(pair[1]))
     for node, rest in nearest_first:
         prefix = rest.removeprefix(".") + "."
-        pairs = containers.by_name(node).items() if containers.pairs(node) else ()
+        pairs = pickle_nodes.by_name(node).items() if pickle_nodes.pairs(node) else ()
         under = [(name[len(prefix) :], value) for name, value in pairs if name.startswith(prefix)]
         if under:
             return Dict([part for pair in under for part in pair])

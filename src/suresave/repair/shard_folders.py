@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 
 from suresave import phrasing
 from suresave.errors import BadFileError
-from suresave.formats import containers, dcp_metadata, labels, limits, zipspec
+from suresave.formats import dcp_metadata, labels, limits, pickle_nodes, zipspec
 from suresave.formats.dcp_metadata import Item, Shard
 from suresave.formats.labels import FRAME_FILE, LABEL_FILE, OWN_KEY
 from suresave.formats.pickle_nodes import Node
@@ -163,7 +163,7 @@ def _read_frame(path: str, stack: ExitStack) -> Survey:
 
 def own_part(frame: Survey) -> dict[str, Node]:
     assert frame.pickle is not None
-    return containers.by_name(containers.by_name(frame.pickle.root).get(OWN_KEY))
+    return pickle_nodes.by_name(pickle_nodes.by_name(frame.pickle.root).get(OWN_KEY))
 
 
 def _read_metadata(folder: ShardedFolder, name: str) -> list[Item]:

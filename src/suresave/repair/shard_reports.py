@@ -7,7 +7,7 @@ from itertools import islice
 
 from suresave.errors import BadFileError
 from suresave.formats.dcp_metadata import Shard
-from suresave.formats.outline import children, outline
+from suresave.formats.pickled_tensors import children, outline
 from suresave.repair import inspection, weights_only
 from suresave.repair.checksums import Stages, no_progress
 from suresave.repair.inspection import Inspection, refusal

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 from suresave import phrasing
 from suresave.errors import BadFileError
-from suresave.formats import containers, dtypes, keypaths, limits
-from suresave.formats.containers import Slot
+from suresave.formats import dtypes, keypaths, limits, pickle_nodes
 from suresave.formats.dcp_metadata import Item, Shard
 from suresave.formats.labels import FRAME_FILE, OWN_KEY
-from suresave.formats.pickle_nodes import Dict, Global, Instance, Node, Storage, is_count
+from suresave.formats.pickle_nodes import Dict, Global, Instance, Node, Slot, Storage, is_count
 from suresave.formats.pickled_tensors import dense_tensor, new_storage
 from suresave.repair.shard_folders import ShardedFolder, examine, own_part
 from suresave.repair.survey import Damage, Problem, Survey
@@ -35,7 +34,7 @@ class Tree:
     def adopt(self, survey: Survey) -> Node:
         """The root of another pickle, with its storages under keys that no other one has."""
         assert survey.pickle is not None
-        for node in containers.reachable(survey.pickle.root):
+        for node in pickle_nodes.reachable(survey.pickle.root):
             if type(node) is Storage:
                 key = f"{len(self.surveys)}/{node.key}"
                 self.origins[key], node.key = (survey, node.key), key
@@ -107,9 +106,9 @@ def _fill_frame(tree: Tree, frame: Survey, items: Sequence[Item]) -> None:
         if type(node) is list and is_count(key) and key < len(node):
             return node, key
         if id(node) not in indexes:
-            slots = containers.slots(node) or ()
-            indexes[id(node)] = {containers.identity(name): slot for name, slot in slots}
-        if (slot := indexes[id(node)].get(containers.identity(key))) is None:
+            slots = pickle_nodes.slots(node) or ()
+            indexes[id(node)] = {pickle_nodes.identity(name): slot for name, slot in slots}
+        if (slot := indexes[id(node)].get(pickle_nodes.identity(key))) is None:
             raise misfit
         return slot
 
@@ -128,9 +127,9 @@ def _fill_frame(tree: Tree, frame: Survey, items: Sequence[Item]) -> None:
                     tree.keys[name] = keypaths.spell(path)  # DCP has made strings of the numbers
             case _:
                 raise misfit
-    own = containers.by_name(tree.root)[OWN_KEY]
+    own = pickle_nodes.by_name(tree.root)[OWN_KEY]
     if type(own) is Dict:
-        kept = [pair for pair in containers.pairs(own) or () if pair[0] not in _ONLY_OF_A_FRAME]
+        kept = [pair for pair in pickle_nodes.pairs(own) or () if pair[0] not in _ONLY_OF_A_FRAME]
         own.items = [node for pair in kept for node in pair]
 
 
@@ -174,11 +173,11 @@ class _Nest:
 
 def _number_optimizer_state(mapping: Dict) -> None:
     """DCP makes strings of all keys, and an optimizer silently ignores a state under "0"."""
-    fields = containers.by_name(mapping)
+    fields = pickle_nodes.by_name(mapping)
     state, groups = fields.get("state"), fields.get("param_groups")
     if type(state) is not Dict or type(groups) is not list:
         return
-    listed = (containers.by_name(group).get("params") for group in groups)
+    listed = (pickle_nodes.by_name(group).get("params") for group in groups)
     numbers = {
         str(n): n for params in listed if type(params) is list for n in params if is_count(n)
     }

@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 from suresave.errors import BadFileError, Cause
 from suresave.formats import zipspec
 from suresave.formats.archive_reader import STORAGE_PREFIX, Record
-from suresave.formats.outline import Entry, outline
 from suresave.formats.pickle_reader import Pickle
-from suresave.formats.pickled_tensors import Tensor
+from suresave.formats.pickled_tensors import Entry, Tensor, outline
 from suresave.storage.reading import Reader
 
 FileFormat = Literal["zip", "torchscript", "legacy", "safetensors", "tar"]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from suresave import phrasing
 from suresave.errors import BadFileError
-from suresave.formats import dcp_metadata, legacy, safetensors_header, tar
+from suresave.formats import dcp_metadata, legacy, safetensors_header
 from suresave.formats.archive_reader import PICKLE_NAME, STORAGE_PREFIX, Archive
 from suresave.formats.identify import HEAD_BYTES, identify
 from suresave.formats.pickle_nodes import Dict
@@ -64,7 +64,7 @@ def take_survey(reader: Reader, modified_ns: int = 0) -> Survey:
         elif survey.format == "safetensors":
             _survey_safetensors(survey)
         else:
-            tar.check_members(reader)
+            legacy.check_tar_members(reader)
             survey.remarks.append(
                 "It is in torch's first, tar format, whose contents are not read."
             )

@@ -4,8 +4,8 @@ import random
 import numpy as np
 import pytest
 
-from suresave.formats import gathering
-from suresave.formats.gathering import Block, gathered
+from suresave.formats import strided_reader
+from suresave.formats.strided_reader import Block, gathered
 from suresave.storage.reading import Extent
 
 
@@ -26,8 +26,8 @@ def block_of(whole, box, rng):
 def test_any_range_of_any_grid_of_strided_blocks_is_as_numpy_has_it(
     monkeypatch, dtype, limit_bytes
 ):
-    monkeypatch.setattr(gathering, "_WINDOW_BYTES", 4 * limit_bytes)
-    monkeypatch.setattr(gathering, "_WIDEST_GAP_BYTES", limit_bytes)
+    monkeypatch.setattr(strided_reader, "_WINDOW_BYTES", 4 * limit_bytes)
+    monkeypatch.setattr(strided_reader, "_WIDEST_GAP_BYTES", limit_bytes)
     rng = random.Random(dtype)
     for _ in range(25):
         shape = (*(rng.randint(1, 5) for _ in range(rng.randrange(3))), rng.choice([1, 6, 70]))

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-from suresave.formats.outline import outline, tensor_keys
 from suresave.formats.pickle_reader import read_pickle
+from suresave.formats.pickled_tensors import outline, tensor_keys
 from suresave.storage.reading import Extent
 from tests.repair.samples import saved
 
