@@ -1,15 +1,12 @@
 """The read path, put together: identify, read and check, and let torch unpickle."""
 
-import errno
 import os
 import pickle
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO, Any
 
 import torch
-from zlib_ng.zlib_ng import crc32
 
 from suresave import phrasing
 from suresave.errors import (
@@ -19,6 +16,7 @@ from suresave.errors import (
     CheckpointError,
     HostMemoryError,
     TruncatedFileError,
+    in_context,
 )
 from suresave.formats import zipspec
 from suresave.formats.archive_reader import (
@@ -27,18 +25,17 @@ from suresave.formats.archive_reader import (
     Archive,
     DamagedRecord,
     Record,
-    check_crc,
 )
 from suresave.formats.identify import HEAD_BYTES, identify
 from suresave.formats.pickled_tensors import tensor_keys
-from suresave.storage import background, faults, memory, targets
-from suresave.storage.pipeline import THREADS
+from suresave.repair.checksums import check_records
+from suresave.storage import background, fault_messages, memory, targets
 from suresave.storage.reading import Reader, open_reader
-from suresave.storage.workers import for_each_index
 from suresave.tensors import private
 from suresave.tensors.prefetch import Fetcher
 
 _TRUST_ADVICE = "If you trust the file, pass weights_only=False, which lets it run any code."
+_SALVAGE_ADVICE = "Use an earlier checkpoint, or recover the rest with `suresave salvage`."
 
 
 def load(
@@ -81,8 +78,8 @@ def load(
         with open_reader(source, direct=not mmap) as reader:
             return request.read(reader, verify)
     except BadFileError as error:
-        message = f"Cannot load {shown}: {SUMMARIES[error.cause]}.\n{error}"
-        raise type(error)(error.cause, message) from error.__cause__
+        headline = f"Cannot load {shown}: {SUMMARIES[error.cause]}."
+        raise in_context(error, headline) from error.__cause__
     except CheckpointError:
         raise
     except MemoryError as error:
@@ -94,11 +91,7 @@ def load(
     except OSError as error:
         if error.errno is None or error.filename not in (None, source):
             raise  # from code that the pickle ran
-        summary = SUMMARIES[faults.cause_of(error)]
-        if error.errno == errno.ENOENT:
-            summary = "there is no such file"
-        message = f"Cannot load {shown}: {summary} ({error.strerror})."
-        raise faults.as_checkpoint_error(error, message, str(shown)) from error
+        raise fault_messages.read_error(error, str(shown)) from error
 
 
 class _Request:
@@ -141,7 +134,8 @@ class _Request:
                 with suppress(private.ReaderRefused):
                     return self._unpickle(archive, verify)
             if verify:
-                check_crcs(archive, records)
+                archive.reader.direct_fd = None  # torch reads it again, from the page cache
+                check_records(archive, records)
                 _check_storages(archive)
         except DamagedRecord as damage:
             raise _name_the_damage(archive, damage) from None
@@ -159,7 +153,7 @@ class _Request:
                 damage = DamagedRecord(records.last_storage, problem)
                 raise _name_the_damage(archive, damage, "hollow-tensor") from error
         if verify:
-            check_crcs(archive, records.unread.values())
+            check_records(archive, records.unread.values())
         return state
 
     def _read_legacy(self, reader: Reader, is_tar: bool) -> Any:
@@ -209,7 +203,7 @@ class _Request:
 
 
 class _Records:
-    """Stands in for torch's zip reader."""
+    """Stands in for torch's zip reader, and checks each record that it hands over."""
 
     def __init__(self, archive: Archive, fetcher: Fetcher, verify: bool) -> None:
         self._archive = archive
@@ -254,19 +248,6 @@ def _is_storage(record: Record) -> bool:
     return record.name.startswith(STORAGE_PREFIX)
 
 
-def check_crcs(archive: Archive, records: Iterable[Record]) -> None:
-    checked = [record for record in records if record.crc is not None]
-
-    def check(index: int) -> None:
-        crc = 0
-        for block in archive.blocks(checked[index]):
-            crc = crc32(block, crc)
-        check_crc(checked[index], crc)
-
-    large = sum(record.nbytes for record in checked) > 1 << 24
-    for_each_index(len(checked), check, THREADS if large else 1)
-
-
 def _check_storages(archive: Archive) -> None:
     if not archive.is_torchscript:
         for key in tensor_keys(archive.read(archive.records[PICKLE_NAME])):
@@ -287,13 +268,10 @@ def _name_the_damage(
             holder = (
                 f"The data of {phrasing.listing(keys)} (record {phrasing.printable(damage.name)})"
             )
-    message = f"{holder} {damage.problem}.\n{SALVAGE_ADVICE}"
+    message = f"{holder} {damage.problem}.\n{_SALVAGE_ADVICE}"
     if isinstance(damage, _MissingRecord):
         return TruncatedFileError("truncated-file", message)
     return BadFileError(cause, message)
-
-
-SALVAGE_ADVICE = "Use an earlier checkpoint, or recover the rest with `suresave salvage`."
 
 
 def _without_pickle(archive: Archive) -> BadFileError:

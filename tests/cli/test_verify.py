@@ -13,7 +13,7 @@ from tests.repair.samples import flipped, record_ranges, run, run_json, saved, s
 WITHOUT_TORCH = """
 import atexit, sys
 sys.modules["torch"] = sys.modules["numpy"] = None
-atexit.register(lambda: print("rich" in sys.modules))
+atexit.register(lambda: print("rich.console" in sys.modules))
 from suresave.cli import main
 main()
 """

@@ -8,7 +8,7 @@ import torch
 
 from suresave.errors import BadFileError
 from suresave.formats import limits, zipspec
-from suresave.formats.archive_reader import Archive, DamagedRecord, Walk
+from suresave.formats.archive_reader import Archive, DamagedRecord, Walk, blocks_of
 from suresave.formats.archive_writer import ArchiveLayout
 from suresave.storage.reading import Reader, open_reader
 from tests.repair.samples import repacked, saved, training_state
@@ -51,7 +51,9 @@ def test_a_record_that_inflates_past_its_stated_size_is_stopped():
     archive = Archive(reader_of(bytes(data)))
     produced = []
     with pytest.raises(DamagedRecord):
-        produced.extend(map(len, archive.blocks(archive.records["data/0"])))
+        produced.extend(
+            map(len, blocks_of(archive.reader, archive.span(archive.records["data/0"])))
+        )
     assert sum(produced) <= 8 << 20
 
 

@@ -14,11 +14,12 @@ from zlib_ng.zlib_ng import crc32
 
 from suresave import loading
 from suresave.distributed import internals
-from suresave.distributed.dcp_writer import METADATA_FILE
 from suresave.errors import BadFileError
 from suresave.formats.archive_reader import Archive, DamagedRecord
-from suresave.storage import faults
-from suresave.storage.reading import Reader
+from suresave.formats.dcp_metadata import FILE_NAME
+from suresave.repair.checksums import check_records
+from suresave.storage import fault_messages
+from suresave.storage.reading import Extent, Reader, Window
 
 _METADATA_MODULES = ("torch.distributed.checkpoint.metadata",)
 
@@ -26,10 +27,10 @@ _METADATA_MODULES = ("torch.distributed.checkpoint.metadata",)
 class ShardReader:
     def __init__(self, folder: str, metadata_crc: int) -> None:
         self._folder = folder
-        with self._opened(METADATA_FILE) as file:
+        with self._opened(FILE_NAME) as file:
             data = file.read()
         if crc32(data) != metadata_crc:
-            raise BadFileError("corrupt-file", f"Its {METADATA_FILE} fails its checksum.")
+            raise BadFileError("corrupt-file", f"Its {FILE_NAME} fails its checksum.")
         self._metadata: Metadata = _MetadataUnpickler(io.BytesIO(data)).load()
 
     def verify(self, share: int, shares: int) -> None:
@@ -40,7 +41,7 @@ class ShardReader:
             if place.relative_path in names:
                 with self._item(index) as item:
                     archive = Archive(Reader(item))
-                    loading.check_crcs(archive, archive.records.values())
+                    check_records(archive, archive.records.values())
 
     def shape_and_dtype(self, name: str) -> tuple[torch.Size, torch.dtype]:
         described: Any = self._metadata.state_dict_metadata[name]
@@ -64,10 +65,11 @@ class ShardReader:
         place = self._metadata.storage_data[index]
         where = f"The shard of {index.fqn} in {place.relative_path}"
         with self._opened(place.relative_path) as file:
-            if os.fstat(file.fileno()).st_size < place.offset + place.length:
+            reader = Reader(file)
+            if reader.nbytes < place.offset + place.length:
                 raise BadFileError("truncated-file", f"{where} is cut off.")
             try:
-                yield _Window(file, place.offset, place.length)
+                yield Window(Extent(reader, place.offset, place.length))
             except (DamagedRecord, BadFileError) as error:
                 raise BadFileError("corrupt-file", f"{where} is damaged.") from error
 
@@ -80,37 +82,16 @@ class ShardReader:
         except FileNotFoundError:
             raise BadFileError("incomplete-directory", f"It has no {name}.") from None
         except OSError as error:
-            message = f"Cannot read {path}: {error.strerror}."
-            raise faults.as_checkpoint_error(error, message, path) from error
-
-
-class _Window(io.RawIOBase):
-    """A part of a file, as a file."""
-
-    def __init__(self, file: io.FileIO, offset: int, nbytes: int) -> None:
-        self._file = file
-        self._offset = offset
-        self._nbytes = nbytes
-        self._position = 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._nbytes)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._offset + self._position)
-        count = (
-            self._file.readinto(memoryview(buffer)[: max(0, self._nbytes - self._position)]) or 0
-        )
-        self._position += count
-        return count
+            raise fault_messages.read_error(error, path, "read") from error
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """DCP reads its metadata with plain pickle. A resume is as safe as weights_only=True."""
+    """DCP reads its metadata with plain pickle. A resume is as safe as weights_only=True.
+
+    `formats.dcp_metadata` reads the same file without torch, and bounds what a hostile one can
+    cost. That takes four times as long and caps the shards near a million, which is too much to
+    ask of each rank of a large job.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         if (stand_in := internals.metadata_stand_in(module, name)) is not None:
@@ -120,4 +101,4 @@ class _MetadataUnpickler(pickle.Unpickler):
             is_plain_class = isinstance(found, type) and found.__module__ in _METADATA_MODULES
             if is_plain_class or found is torch.Size or isinstance(found, torch.dtype):
                 return found
-        raise BadFileError("weights-only", f"Its {METADATA_FILE} asks for {module}.{name}.")
+        raise BadFileError("weights-only", f"Its {FILE_NAME} asks for {module}.{name}.")

@@ -19,7 +19,7 @@ from suresave.storage.reading import Reader
 
 PICKLE_NAME = "data.pkl"
 STORAGE_PREFIX = "data/"
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 2 << 20
 _FOLDER_ATTRIBUTE = 0x10
 _ENCRYPTED_OR_PATCHED = 0x2061  # the flags of a record that torch refuses to read
 _HAS_DESCRIPTOR = 0x08
@@ -35,6 +35,19 @@ class Record(NamedTuple):
     nbytes: int
     crc: int | None  # None where the writer left the checksum out
     method: int
+
+
+class Span(NamedTuple):
+    """A record, and where its data starts."""
+
+    record: Record
+    offset: int
+
+    @classmethod
+    def unchecked(cls, name: str, offset: int, nbytes: int) -> "Span":
+        """Data in a format that has neither records nor checksums."""
+        record = Record(name, offset, offset + nbytes, nbytes, nbytes, None, zipspec.STORED)
+        return cls(record, offset)
 
 
 class DamagedRecord(Exception):
@@ -68,22 +81,22 @@ class Archive:
             raise DamagedRecord(record.name, "has a damaged header")
         return offset
 
+    def span(self, record: Record) -> Span:
+        return Span(record, self.data_offset(record))
+
     def read(self, record: Record, *, verify: bool = True) -> bytes:
-        data = b"".join(self.blocks(record))
+        data = b"".join(blocks_of(self.reader, self.span(record)))
         if verify:
             check_crc(record, zlib_ng.crc32(data))
         return data
 
-    def blocks(self, record: Record) -> Iterator[bytes]:
-        """The record's data, inflated where needed, a bounded block at a time."""
-        return blocks_at(self.reader, record, self.data_offset(record))
 
-
-def blocks_at(reader: Reader, record: Record, data_offset: int) -> Iterator[bytes]:
-    stop = data_offset + record.stored_bytes
+def blocks_of(reader: Reader, span: Span) -> Iterator[bytes]:
+    """The record's data, inflated where needed, a bounded block at a time."""
+    record, stop = span.record, span.offset + span.record.stored_bytes
     stored = (
         reader.read(offset, min(_BLOCK_BYTES, stop - offset))
-        for offset in range(data_offset, stop, _BLOCK_BYTES)
+        for offset in range(span.offset, stop, _BLOCK_BYTES)
     )
     return stored if record.method == zipspec.STORED else _inflate(record, stored)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from suresave.errors import BadFileError
 from suresave.formats import zipspec
 from suresave.formats.zipspec import MAX_U16, MAX_U32
 
@@ -54,8 +55,9 @@ class ArchiveLayout:
         self.directory_offset = position
         self.nbytes = position + directory_bytes + _END_BYTES
 
-    def framer(self) -> "ArchiveFramer":
-        return ArchiveFramer(self)
+    def framer(self, known_crcs: Sequence[int | None] = ()) -> "ArchiveFramer":
+        """It fails before the archive is closed unless the first records have `known_crcs`."""
+        return ArchiveFramer(self, known_crcs)
 
     def header(self, index: int) -> bytes:
         name, size, offset = self.names[index], self.sizes[index], self.header_offsets[index]
@@ -116,10 +118,11 @@ class _Piece(NamedTuple):
 
 
 class ArchiveFramer:
-    """Frames the chunks of one pass over a layout (a `storage.stream.Framer`)."""
+    """Frames the chunks of one pass over a layout (a `storage.pipeline.Framer`)."""
 
-    def __init__(self, layout: ArchiveLayout) -> None:
+    def __init__(self, layout: ArchiveLayout, known_crcs: Sequence[int | None]) -> None:
         self._layout = layout
+        self._known_crcs = list(known_crcs)
         self.crcs = [0] * len(layout.names)
         self._directory: bytes | None = None
 
@@ -154,6 +157,10 @@ class ArchiveFramer:
             _put(chunk, end - start, layout.descriptor(index, self.crcs[index]))
         if start + len(chunk) > layout.directory_offset:
             if self._directory is None:
+                if self.crcs[: len(self._known_crcs)] != self._known_crcs:
+                    raise BadFileError(
+                        "corrupt-file", "The checkpoint no longer matches its checksums."
+                    )
                 self._directory = layout.directory(self.crcs)
             _put(chunk, layout.directory_offset - start, self._directory)
 

@@ -4,8 +4,6 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from zlib_ng.zlib_ng import crc32
-
 from suresave import phrasing
 from suresave.errors import BadFileError, TruncatedFileError
 from suresave.formats import limits, manifest, zipspec
@@ -15,12 +13,13 @@ from suresave.formats.archive_reader import (
     Archive,
     DamagedRecord,
     Record,
+    Span,
     Walk,
-    blocks_at,
+    blocks_of,
 )
 from suresave.formats.labels import LABEL_RECORD
 from suresave.formats.pickle_reader import Pickle, read_pickle
-from suresave.repair.checksums import check_spans, damage_of_span
+from suresave.repair.checksums import crc_of, faults_in, is_intact
 from suresave.repair.survey import (
     BAD_FRAME,
     CUT_SHORT,
@@ -29,7 +28,6 @@ from suresave.repair.survey import (
     WRONG_SIZE,
     Damage,
     Problem,
-    Span,
     Survey,
 )
 from suresave.storage.reading import Extent
@@ -86,9 +84,9 @@ def look_again(survey: Survey) -> None:
     for spans in _other_places(archive, wanted, sizes):
         fresh = [span for span in spans if span.record.name in survey.damage]
         fresh = [span for span in fresh if span != survey.spans.get(span.record.name)]
-        damage = check_spans(survey.reader, fresh)
+        faults = faults_in(survey.reader, fresh)
         for span in fresh:
-            if span.record.name not in damage:
+            if span.record.name not in faults:
                 survey.spans[span.record.name] = span
                 del survey.damage[span.record.name]
 
@@ -122,7 +120,7 @@ def _survey_by_directory(survey: Survey, archive: Archive) -> None:
         survey.format = "torchscript"
     for name, record in archive.records.items():
         try:
-            survey.spans[name] = Span(record, archive.data_offset(record))
+            survey.spans[name] = archive.span(record)
         except DamagedRecord:
             survey.damage[name] = BAD_FRAME
     if "model.json" in archive.records and PICKLE_NAME not in archive.records:
@@ -142,7 +140,7 @@ def _survey_by_directory(survey: Survey, archive: Archive) -> None:
                 "when Ctrl+C or an error interrupts it.",
             )
         )
-    if (span := survey.spans.get(_CONSTANTS_NAME)) and not damage_of_span(survey.reader, span):
+    if (span := survey.spans.get(_CONSTANTS_NAME)) and is_intact(survey.reader, span):
         constants = _read_pickle(survey, span).storages
         _compare(survey, {f"constants/{key}": s.nbytes for key, s in constants.items()}, MISSING)
     _check_housekeeping(survey, archive)
@@ -152,10 +150,10 @@ def _survey_by_directory(survey: Survey, archive: Archive) -> None:
 
 def _pickle_by_directory(survey: Survey, archive: Archive) -> Pickle:
     span = survey.spans.get(PICKLE_NAME)
-    if span and not damage_of_span(survey.reader, span):
+    if span and is_intact(survey.reader, span):
         return _read_pickle(survey, span)
     for other in itertools.chain.from_iterable(_other_places(archive, {PICKLE_NAME: None}, {})):
-        if not damage_of_span(survey.reader, other):
+        if is_intact(survey.reader, other):
             survey.damage[PICKLE_NAME] = BAD_FRAME
             return _read_pickle(survey, other)
     if PICKLE_NAME in archive.records:
@@ -180,13 +178,14 @@ def _survey_by_headers(survey: Survey) -> None:
     if found is None:
         return
     span = Span(found.record, found.data_offset)
-    if damage_of_span(survey.reader, span):
+    if not is_intact(survey.reader, span):
         raise _damaged_pickle()
     contents = _read_pickle(survey, span)
     # With no descriptor there is no checksum. That is to be expected only at the end of the file.
     if not found.complete and span.record.nbytes - contents.nbytes >= zipspec.DESCRIPTOR64.size:
         trailer = survey.reader.read(span.offset + contents.nbytes, 8)
-        if trailer[4:] != _crc_bytes(survey, span.offset, contents.nbytes):
+        crc = crc_of(survey.reader, Span.unchecked(PICKLE_NAME, span.offset, contents.nbytes))
+        if trailer[4:] != crc.to_bytes(4, "little"):
             raise _damaged_pickle()
     survey.describe(contents)
     sizes = survey.expected_sizes()
@@ -207,13 +206,6 @@ def _clear_empty(survey: Survey, sizes: dict[str, int]) -> None:
             survey.damage.pop(name, None)
 
 
-def _crc_bytes(survey: Survey, offset: int, nbytes: int) -> bytes:
-    crc = 0
-    for block in blocks_at(survey.reader, Span.unchecked("", offset, nbytes).record, offset):
-        crc = crc32(block, crc)
-    return crc.to_bytes(4, "little")
-
-
 def _damaged_pickle() -> BadFileError:
     return BadFileError(
         "corrupt-file",
@@ -229,7 +221,7 @@ def _read_pickle(survey: Survey, span: Span) -> Pickle:
     elif record.nbytes > limits.METADATA_BYTES:
         raise limits.exceeded(limits.METADATA_BYTES, "bytes in a compressed pickle")
     else:
-        extent = Extent.of(b"".join(blocks_at(survey.reader, record, span.offset)))
+        extent = Extent.of(b"".join(blocks_of(survey.reader, span)))
     try:
         return read_pickle(extent)
     except TruncatedFileError:
@@ -248,9 +240,9 @@ def _compare(survey: Survey, sizes: dict[str, int], absent: Damage) -> None:
 
 def _small_record(survey: Survey, name: str, most_bytes: int) -> bytes | None:
     span = survey.spans.get(name)
-    if span is None or span.record.nbytes > most_bytes or damage_of_span(survey.reader, span):
+    if span is None or span.record.nbytes > most_bytes or not is_intact(survey.reader, span):
         return None
-    return b"".join(blocks_at(survey.reader, span.record, span.offset))
+    return b"".join(blocks_of(survey.reader, span))
 
 
 def _check_housekeeping(survey: Survey, archive: Archive) -> None:

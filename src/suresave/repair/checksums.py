@@ -3,22 +3,30 @@
 import errno
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from suresave.formats import zipspec
-from suresave.formats.archive_reader import PICKLE_NAME, DamagedRecord, blocks_at
-from suresave.repair.survey import BAD_CHECKSUM, NEVER_FILLED, UNREADABLE, Damage, Span, Survey
+from suresave.formats.archive_reader import (
+    Archive,
+    DamagedRecord,
+    Record,
+    Span,
+    blocks_of,
+    check_crc,
+)
 from suresave.storage.buffers import CHUNK_BYTES, Buffer
-from suresave.storage.reading import BLOCK_BYTES, Reader
+from suresave.storage.reading import BLOCK_BYTES, Reader, whole_blocks
 from suresave.storage.workers import for_each_index
 
 Progress = Callable[[int], None]  # is told each further number of bytes, from any thread
 # Is told what begins and how many bytes that has, and returns what to tell of the progress.
 Stages = Callable[[str, int], Progress]
+Fault = DamagedRecord | OSError  # the second is an I/O error of the disk
 
 _THREADS = 4
+_BULK_FROM_BYTES = 1 << 20  # for less, threads and buffers cost more than they save
 _ALL_ONES = 0xFFFFFFFF
 
 
@@ -26,81 +34,89 @@ def no_progress(label: str, nbytes: int) -> Progress:
     return lambda done: None
 
 
-def check_survey(
-    survey: Survey, progress: Progress | None = None, only: Container[str] | None = None
-) -> None:
-    """Add to the survey what only reading the data can tell: of all records, or `only` some."""
-    spans = [
-        span
-        for name, span in survey.spans.items()
-        if name not in survey.damage and (only is None or name in only)
-    ]
-    survey.damage |= check_spans(survey.reader, spans, progress)
-    _find_unfilled(survey)
+def check_records(archive: Archive, records: Iterable[Record]) -> None:
+    """Raises the first fault."""
+    spans = [archive.span(record) for record in records if record.crc is not None]
+    for fault in faults_in(archive.reader, spans).values():
+        raise fault
 
 
-def check_spans(
+def faults_in(
     reader: Reader, spans: Sequence[Span], progress: Progress | None = None
-) -> dict[str, Damage]:
-    """The damage by record name. Records without a checksum are not read."""
-    checked = [span for span in spans if span.record.crc is not None]
-    stored = [span for span in checked if span.record.method == zipspec.STORED]
-    damage = {
-        span.record.name: UNREADABLE if crc is None else BAD_CHECKSUM
-        for span, crc in _crcs(reader, stored, progress)
-        if crc != span.record.crc
-    }
-    for span in spans:
-        if span.record.method != zipspec.STORED:
-            if found := damage_of_span(reader, span):
-                damage[span.record.name] = found
-            if progress:
-                progress(span.record.stored_bytes)
-    return damage
+) -> dict[str, Fault]:
+    """By record name. A stored record without a checksum is not read."""
+    faults: dict[str, Fault] = {}
+    for span, crc in crcs_of(reader, list(filter(_can_fail, spans)), progress):
+        if not isinstance(crc, int):
+            faults[span.record.name] = crc
+            continue
+        try:
+            check_crc(span.record, crc)
+        except DamagedRecord as damage:
+            faults[span.record.name] = damage
+    return faults
 
 
-def damage_of_span(reader: Reader, span: Span) -> Damage | None:
-    """Checks one record on the calling thread."""
-    if span.record.crc is None and span.record.method == zipspec.STORED:
-        return None
-    crc = 0
+def is_intact(reader: Reader, span: Span) -> bool:
+    """For a record that describes the others. An I/O error in it is the whole file's."""
     try:
-        for block in blocks_at(reader, span.record, span.offset):
-            crc = crc32(block, crc)
+        if _can_fail(span):
+            check_crc(span.record, crc_of(reader, span))
     except DamagedRecord:
-        return BAD_CHECKSUM
-    return None if span.record.crc in (None, crc) else BAD_CHECKSUM
+        return False
+    return True
+
+
+def crc_of(reader: Reader, span: Span) -> int:
+    crc = 0
+    for block in blocks_of(reader, span):
+        crc = crc32(block, crc)
+    return crc
 
 
 def crc_of_zeros(nbytes: int) -> int:
     return crc32_combine(_ALL_ONES, 0, nbytes) ^ _ALL_ONES
 
 
-def _find_unfilled(survey: Survey) -> None:
-    """skip_data leaves holes without checksums for the storages, which load as zeros."""
-    described = survey.spans.get(PICKLE_NAME)
-    if not described or described.record.crc is None:
-        return
-    spans = [survey.spans.get(name) for name, nbytes in survey.expected_sizes().items() if nbytes]
-    present = [span for span in spans if span and span.record.name not in survey.damage]
-    if any(span.record.crc is not None or span.record.method != zipspec.STORED for span in present):
-        return
-    # The last record of a cut file has no checksum either, and may be zeros by right.
-    holes = [span for span in present if span.record.end_offset < survey.reader.nbytes]
-    if all(
-        crc == crc_of_zeros(span.record.nbytes) for span, crc in _crcs(survey.reader, holes, None)
-    ):
-        survey.damage |= {span.record.name: NEVER_FILLED for span in holes}
-
-
-def _crcs(
-    reader: Reader, spans: Sequence[Span], progress: Progress | None
-) -> list[tuple[Span, int | None]]:
-    """Each span with its CRC, or None where the disk failed. Spans do not overlap.
-
-    It reads the file in chunks, so that small records share a read and a huge one has many.
-    """
+def crcs_of(
+    reader: Reader, spans: Sequence[Span], progress: Progress | None = None
+) -> list[tuple[Span, int | Fault]]:
+    """Each span with its CRC, or with why it has none. Spans do not overlap."""
     spans = sorted(spans, key=lambda span: span.offset)
+    if sum(BLOCK_BYTES + span.record.nbytes for span in spans) < _BULK_FROM_BYTES:
+        return _by_record(reader, spans, progress, threads=1)
+    stored = [span for span in spans if span.record.method == zipspec.STORED]
+    deflated = [span for span in spans if span.record.method != zipspec.STORED]
+    return _by_chunk(reader, stored, progress) + _by_record(reader, deflated, progress, _THREADS)
+
+
+def _can_fail(span: Span) -> bool:
+    return span.record.crc is not None or span.record.method != zipspec.STORED
+
+
+def _by_record(
+    reader: Reader, spans: Sequence[Span], progress: Progress | None, threads: int
+) -> list[tuple[Span, int | Fault]]:
+    crcs: list[int | Fault] = [0] * len(spans)
+
+    def check_record(index: int) -> None:
+        try:
+            crcs[index] = crc_of(reader, spans[index])
+        except DamagedRecord as damage:
+            crcs[index] = DamagedRecord(*damage.args)  # without the frames, which hold its data
+        except OSError as error:
+            crcs[index] = _bad_sector(error)
+        if progress:
+            progress(spans[index].record.stored_bytes)
+
+    for_each_index(len(spans), check_record, threads)
+    return list(zip(spans, crcs, strict=True))
+
+
+def _by_chunk(
+    reader: Reader, spans: Sequence[Span], progress: Progress | None
+) -> list[tuple[Span, int | Fault]]:
+    """Reads the file in chunks, so that small records share a read and a huge one has many."""
     starts = [span.offset for span in spans]
     stops = [span.offset + span.record.nbytes for span in spans]
     chunks = sorted(
@@ -110,7 +126,7 @@ def _crcs(
             for chunk in range(start // CHUNK_BYTES, (stop - 1) // CHUNK_BYTES + 1)
         }
     )
-    pieces: list[list[tuple[int, int | None, int]]] = [[] for _ in chunks]
+    pieces: list[list[tuple[int, int | OSError, int]]] = [[] for _ in chunks]
     own = threading.local()
 
     def check_chunk(index: int) -> None:
@@ -119,41 +135,43 @@ def _crcs(
         if not inside:
             return
         if not hasattr(own, "buffer"):
-            own.buffer = Buffer(min(CHUNK_BYTES, _whole_blocks(reader.nbytes)))
+            own.buffer = Buffer(min(CHUNK_BYTES, whole_blocks(reader.nbytes)))
         view: memoryview = own.buffer.view
         first = max(starts[inside[0]] - base, 0) // BLOCK_BYTES * BLOCK_BYTES
-        last = min(_whole_blocks(stops[inside[-1]] - base), len(view))
-        all_read = _survives(reader.read_blocks, base + first, view[first:last])
+        last = min(whole_blocks(stops[inside[-1]] - base), len(view))
+        chunk_error = _try_to_read(reader.read_blocks, base + first, view[first:last])
         for at in inside:
             start = max(starts[at] - base, 0)
             data = view[start : stops[at] - base]
             # One bad sector must not cost the other records in its chunk.
-            is_read = all_read or _survives(reader.read_into, base + start, data)
-            pieces[index].append((at, crc32(data) if is_read else None, len(data)))
+            error = chunk_error and _try_to_read(reader.read_into, base + start, data)
+            pieces[index].append((at, error or crc32(data), len(data)))
         if progress:
             progress(last - first)
 
     for_each_index(len(chunks), check_chunk, _THREADS)
-    crcs: list[int | None] = [0] * len(spans)
+    crcs: list[int | Fault] = [0] * len(spans)
     for chunk_pieces in pieces:
         for at, crc, nbytes in chunk_pieces:
-            before = crcs[at]
-            if before is None or crc is None:
-                crcs[at] = None
-            else:
+            if not isinstance(crc, int):
+                crcs[at] = crc
+            elif isinstance(before := crcs[at], int):
                 crcs[at] = crc32_combine(before, crc, nbytes) if before else crc
     return list(zip(spans, crcs, strict=True))
 
 
-def _whole_blocks(nbytes: int) -> int:
-    return nbytes + -nbytes % BLOCK_BYTES
-
-
-def _survives(read: Callable[[int, memoryview], None], offset: int, view: memoryview) -> bool:
+def _try_to_read(
+    read: Callable[[int, memoryview], None], offset: int, view: memoryview
+) -> OSError | None:
     try:
         read(offset, view)
     except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-        return False
-    return True
+        return _bad_sector(error)
+    return None
+
+
+def _bad_sector(error: OSError) -> OSError:
+    """Any other error is raised, as it says nothing about one record."""
+    if error.errno != errno.EIO:
+        raise error
+    return error.with_traceback(None)

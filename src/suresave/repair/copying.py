@@ -6,11 +6,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from suresave.errors import CheckpointError
 from suresave.formats import zipspec
-from suresave.formats.archive_reader import blocks_at
+from suresave.formats.archive_reader import Span, blocks_of
 from suresave.formats.archive_writer import ArchiveLayout
-from suresave.repair.survey import Span
 from suresave.storage.pipeline import (
     CopiedPayload,
     Piece,
@@ -26,12 +24,15 @@ class WrongRequest(Exception):
     """The arguments do not go together."""
 
 
-def archive_of(records: Mapping[str, Sequence[Piece]]) -> CopiedPayload:
+def archive_of(
+    records: Mapping[str, Sequence[Piece]], known_crcs: Sequence[int | None] = ()
+) -> CopiedPayload:
+    """With `known_crcs` of the first records, damaged data fails and gets no new checksums."""
     layout = ArchiveLayout(list(records), [sum(map(_size, pieces)) for pieces in records.values()])
     placed = []
     for offset, pieces in zip(layout.data_offsets, records.values(), strict=True):
         placed += _one_after_another(offset, pieces)
-    return CopiedPayload(layout.nbytes, placed, layout.framer)
+    return CopiedPayload(layout.nbytes, placed, lambda: layout.framer(known_crcs))
 
 
 class Inflater:
@@ -49,19 +50,10 @@ class Inflater:
             file = self._stack.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
             self._unpacked = Reader(file)
         offset = self._unpacked.file.seek(0, io.SEEK_END)
-        self._unpacked.file.writelines(blocks_at(reader, span.record, span.offset))
+        self._unpacked.file.writelines(blocks_of(reader, span))
         self._unpacked.file.flush()
         self._unpacked.nbytes += span.record.nbytes
         return Extent(self._unpacked, offset, span.record.nbytes)
-
-
-def require_unchanged(reader: Reader, nbytes: int, modified_ns: int) -> None:
-    status = os.fstat(reader.file.fileno())
-    if (status.st_size, status.st_mtime_ns) != (nbytes, modified_ns):
-        raise CheckpointError(
-            "file-locked",
-            "The input changed while it was being read. Stop the program that is writing it.",
-        )
 
 
 def is_same_file(one: str, other: str) -> bool:

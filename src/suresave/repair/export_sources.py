@@ -15,15 +15,15 @@ from suresave.formats.pickle_nodes import Instance, Node, Storage
 from suresave.formats.pickled_tensors import Entry, View, outline
 from suresave.formats.strided_reader import Block
 from suresave.repair.archives import look_again
-from suresave.repair.checksums import Stages, check_survey, crc_of_zeros
-from suresave.repair.copying import Inflater, require_unchanged
+from suresave.repair.checksums import Stages, crc_of_zeros
+from suresave.repair.copying import Inflater
 from suresave.repair.inspection import dropped_from
 from suresave.repair.roles import role_of
 from suresave.repair.shard_folders import ShardedFolder, examine, open_folder
 from suresave.repair.shard_reports import tree_of
 from suresave.repair.survey import Damage, Problem, Survey
-from suresave.repair.surveying import open_survey
-from suresave.storage.reading import Extent
+from suresave.repair.surveying import check_survey, open_survey
+from suresave.storage.reading import Extent, require_unchanged
 
 _MOST_OPEN_FILES = 128  # macOS allows a process 256
 _PLAIN_TENSOR = "torch._utils._rebuild_tensor"

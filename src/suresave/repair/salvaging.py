@@ -11,13 +11,14 @@ from suresave.formats import safetensors_header
 from suresave.formats.pickled_tensors import Entry
 from suresave.repair import rebuilding
 from suresave.repair.archives import look_again
-from suresave.repair.checksums import Stages, check_survey, no_progress
-from suresave.repair.copying import Inflater, WrongRequest, is_same_file, require_unchanged
+from suresave.repair.checksums import Stages, no_progress
+from suresave.repair.copying import Inflater, WrongRequest, is_same_file
 from suresave.repair.inspection import refusal
 from suresave.repair.rebuilding import Choices
 from suresave.repair.survey import Problem, Survey
-from suresave.repair.surveying import open_survey, problem_of
+from suresave.repair.surveying import check_survey, open_survey, problem_of
 from suresave.storage import targets, writer
+from suresave.storage.reading import require_unchanged
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,23 @@ from zlib_ng.zlib_ng import crc32
 from suresave import phrasing
 from suresave.errors import BadFileError
 from suresave.formats import dcp_metadata, labels, limits, pickle_nodes, zipspec
+from suresave.formats.archive_reader import Span
 from suresave.formats.dcp_metadata import Item, Shard
 from suresave.formats.labels import FRAME_FILE, LABEL_FILE, OWN_KEY
 from suresave.formats.pickle_nodes import Node
-from suresave.repair.checksums import Progress, check_spans, check_survey
-from suresave.repair.shard_files import ShardFile, Window
-from suresave.repair.survey import BAD_FRAME, CUT_SHORT, MISSING, Damage, Problem, Span, Survey
-from suresave.repair.surveying import open_survey, problem_of, take_survey, without_cycle_collection
+from suresave.repair.checksums import Progress
+from suresave.repair.survey import BAD_FRAME, CUT_SHORT, MISSING, Damage, Problem, Survey
+from suresave.repair.surveying import (
+    check_spans,
+    check_survey,
+    open_survey,
+    problem_of,
+    take_survey,
+    without_cycle_collection,
+)
 from suresave.repair.verdicts import problems_of
 from suresave.storage import temporary_files
-from suresave.storage.reading import Extent
+from suresave.storage.reading import Extent, ReopeningReader
 
 SHARDED_FORMAT = "sharded"
 NO_FILE = Damage("incomplete-directory", "is missing")
@@ -38,7 +45,9 @@ _MOST_NAMES = 20
 class ShardedFolder:
     path: str
     items: list[Item] = field(default_factory=list)
-    files: dict[str, ShardFile] = field(default_factory=dict)  # of shards, where they can be read
+    files: dict[str, ReopeningReader] = field(
+        default_factory=dict
+    )  # of shards, where they can be read
     unreadable: dict[str, Damage] = field(default_factory=dict)  # the other such files
     uncovered: set[str] = field(default_factory=set)  # items for which shards are not even listed
     frame: Survey | None = None  # of a Checkpointer's folder
@@ -69,7 +78,7 @@ def is_sharded(path: str) -> bool:
         if is_named_so and {FRAME_FILE, LABEL_FILE, dcp_metadata.FILE_NAME}.issuperset(names):
             return True  # all of its shards are gone
         return any(
-            dcp_metadata.MODULE in ShardFile(os.path.join(path, name)).read(0, _HEAD_BYTES)
+            dcp_metadata.MODULE in ReopeningReader(os.path.join(path, name)).read(0, _HEAD_BYTES)
             for name in _metadata_files(names)
         )
     except (OSError, BadFileError):
@@ -168,7 +177,7 @@ def own_part(frame: Survey) -> dict[str, Node]:
 
 def _read_metadata(folder: ShardedFolder, name: str) -> list[Item]:
     with _naming(name):
-        file = ShardFile(os.path.join(folder.path, name))
+        file = ReopeningReader(os.path.join(folder.path, name))
         if file.nbytes > limits.METADATA_BYTES:
             raise limits.exceeded(limits.METADATA_BYTES, "bytes")
         data = file.read(0, file.nbytes)
@@ -188,7 +197,7 @@ def _find_files(folder: ShardedFolder) -> None:
         ):
             raise BadFileError("corrupt-file", f"Its metadata has shards overlap in {shown}.")
         try:
-            file = folder.files[name] = ShardFile(os.path.join(folder.path, name))
+            file = folder.files[name] = ReopeningReader(os.path.join(folder.path, name))
         except (FileNotFoundError, NotADirectoryError):
             folder.unreadable[name] = NO_FILE
             lacking.append(shown)
@@ -243,10 +252,10 @@ def _obstacle(folder: ShardedFolder, shard: Shard) -> Damage | None:
 
 
 def _examine_file(
-    file: ShardFile, shards: list[Shard], progress: Progress | None, direct: bool
+    file: ReopeningReader, shards: list[Shard], progress: Progress | None, direct: bool
 ) -> list[Survey | Damage]:
     with file.held(direct=direct) as reader:
-        surveys = [take_survey(Window(Extent(file, s.offset, s.nbytes))) for s in shards]
+        surveys = [take_survey(Extent(file, s.offset, s.nbytes).as_reader()) for s in shards]
         # All of a file's records are checked in one sweep, however small each shard is.
         spans = [
             Span(span.record._replace(name=f"{number}/{name}"), shard.offset + span.offset)

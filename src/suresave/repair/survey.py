@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from suresave.errors import BadFileError, Cause
-from suresave.formats import zipspec
-from suresave.formats.archive_reader import STORAGE_PREFIX, Record
+from suresave.formats.archive_reader import STORAGE_PREFIX, Span
 from suresave.formats.pickle_reader import Pickle
 from suresave.formats.pickled_tensors import Entry, Tensor, outline
 from suresave.storage.reading import Reader
@@ -33,19 +32,6 @@ WRONG_SIZE = Damage("corrupt-file", "has data of the wrong size")
 UNREADABLE = Damage("storage-lost", "cannot be read: the disk gives an I/O error")
 FREED = Damage("hollow-tensor", "has no data: its storage had been freed when it was saved")
 NEVER_FILLED = Damage("hollow-tensor", "is a hole that skip_data left and nothing filled")
-
-
-class Span(NamedTuple):
-    """A record, and where its data starts."""
-
-    record: Record
-    offset: int
-
-    @classmethod
-    def unchecked(cls, name: str, offset: int, nbytes: int) -> "Span":
-        """Data in a format that has neither records nor checksums."""
-        record = Record(name, offset, offset + nbytes, nbytes, nbytes, None, zipspec.STORED)
-        return cls(record, offset)
 
 
 @dataclass

@@ -4,19 +4,36 @@ import errno
 import gc
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
 from suresave import phrasing
 from suresave.errors import BadFileError
-from suresave.formats import dcp_metadata, legacy, safetensors_header
-from suresave.formats.archive_reader import PICKLE_NAME, STORAGE_PREFIX, Archive
+from suresave.formats import dcp_metadata, legacy, safetensors_header, zipspec
+from suresave.formats.archive_reader import (
+    PICKLE_NAME,
+    STORAGE_PREFIX,
+    Archive,
+    Span,
+)
 from suresave.formats.identify import HEAD_BYTES, identify
 from suresave.formats.pickle_nodes import Dict
 from suresave.formats.pickle_reader import Pickle
 from suresave.formats.pickled_tensors import dense_tensor, new_storage
 from suresave.repair.archives import survey_archive
-from suresave.repair.survey import BAD_FRAME, CUT_SHORT, MISSING, FileFormat, Problem, Span, Survey
+from suresave.repair.checksums import Progress, crc_of_zeros, crcs_of, faults_in
+from suresave.repair.survey import (
+    BAD_CHECKSUM,
+    BAD_FRAME,
+    CUT_SHORT,
+    MISSING,
+    NEVER_FILLED,
+    UNREADABLE,
+    Damage,
+    FileFormat,
+    Problem,
+    Survey,
+)
 from suresave.storage import faults
 from suresave.storage.reading import Reader, open_reader
 
@@ -138,3 +155,40 @@ def _cut_short(survey: Survey, whole_bytes: int) -> Problem:
         f"It ends after {phrasing.size(nbytes)}, which is {phrasing.size(whole_bytes - nbytes)} "
         "too soon: the save or the copy that made it did not finish.",
     )
+
+
+def check_survey(
+    survey: Survey, progress: Progress | None = None, only: Container[str] | None = None
+) -> None:
+    """Add to the survey what only reading the data can tell: of all records, or `only` some."""
+    spans = [
+        span
+        for name, span in survey.spans.items()
+        if name not in survey.damage and (only is None or name in only)
+    ]
+    survey.damage |= check_spans(survey.reader, spans, progress)
+    _find_unfilled(survey)
+
+
+def check_spans(
+    reader: Reader, spans: Sequence[Span], progress: Progress | None
+) -> dict[str, Damage]:
+    return {
+        name: UNREADABLE if isinstance(fault, OSError) else BAD_CHECKSUM
+        for name, fault in faults_in(reader, spans, progress).items()
+    }
+
+
+def _find_unfilled(survey: Survey) -> None:
+    """skip_data leaves holes without checksums for the storages, which load as zeros."""
+    described = survey.spans.get(PICKLE_NAME)
+    if not described or described.record.crc is None:
+        return
+    spans = [survey.spans.get(name) for name, nbytes in survey.expected_sizes().items() if nbytes]
+    present = [span for span in spans if span and span.record.name not in survey.damage]
+    if any(span.record.crc is not None or span.record.method != zipspec.STORED for span in present):
+        return
+    # The last record of a cut file has no checksum either, and may be zeros by right.
+    holes = [span for span in present if span.record.end_offset < survey.reader.nbytes]
+    if all(crc == crc_of_zeros(span.record.nbytes) for span, crc in crcs_of(survey.reader, holes)):
+        survey.damage |= {span.record.name: NEVER_FILLED for span in holes}

@@ -7,9 +7,9 @@ from typing import Literal
 from suresave import phrasing
 from suresave.errors import BadFileError, Cause
 from suresave.formats.archive_reader import STORAGE_PREFIX
-from suresave.repair.checksums import Stages, check_survey, no_progress
+from suresave.repair.checksums import Stages, no_progress
 from suresave.repair.survey import Problem, Survey
-from suresave.repair.surveying import open_survey, problem_of
+from suresave.repair.surveying import check_survey, open_survey, problem_of
 
 Status = Literal["ok", "unverified", "damaged", "unreadable"]
 

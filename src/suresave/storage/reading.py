@@ -1,14 +1,15 @@
-"""Reads at offsets, from several threads, whether the source is a path or an open file."""
+"""Reads at offsets, from several threads: a path, an open file, or a part of either."""
 
 import errno
 import io
 import os
+import stat
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
-from suresave.errors import TruncatedFileError
+from suresave.errors import CheckpointError, TruncatedFileError
 from suresave.storage.os import system
 
 BLOCK_BYTES = 4096  # direct I/O moves whole blocks, between memory and offsets aligned to them
@@ -18,6 +19,8 @@ _BUFFER_BYTES = 1 << 16
 
 class Reader:
     """A seekable file, from its current position on."""
+
+    direct_fd: int | None = None  # takes `read_blocks` past the page cache
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
@@ -58,8 +61,6 @@ class Reader:
 class _PositionalReader(Reader):
     """Needs no lock, and takes bulk data past the page cache if given a direct descriptor."""
 
-    direct_fd: int | None = None
-
     def read_blocks(self, offset: int, view: memoryview) -> None:
         count = 0
         if (fd := self.direct_fd) is not None:
@@ -98,6 +99,58 @@ def open_reader(source: str | IO[bytes], *, direct: bool = True) -> Iterator[Rea
             yield reader
 
 
+class ReopeningReader(Reader):
+    """Opens the file for each read, except while it is held.
+
+    A folder may have more files than a process can have open, and Windows would not rename over
+    one that is open.
+    """
+
+    def __init__(self, path: str, *, must_not_change: bool = True) -> None:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe could wait for ever
+            raise OSError(errno.EINVAL, "It is not a regular file", path)
+        self.nbytes = status.st_size
+        self._path = path
+        self._must_not_change = must_not_change
+        self._modified_ns = status.st_mtime_ns
+        self._held: Reader | None = None
+
+    @contextmanager
+    def held(self, *, direct: bool = False) -> Iterator[Reader]:
+        with ExitStack() as stack:
+            if self._held is None:
+                self._held = stack.enter_context(open_reader(self._path, direct=direct))
+                stack.callback(setattr, self, "_held", None)
+            yield self._held
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        if self._held is not None:
+            self._held.read_into(offset, view)
+            return
+        with open_reader(self._path, direct=False) as reader:
+            reader.read_into(offset, view)
+            if self._must_not_change:
+                require_unchanged(reader, self.nbytes, self._modified_ns)
+
+    def require_unchanged(self) -> None:
+        if self._held is not None:
+            require_unchanged(self._held, self.nbytes, self._modified_ns)
+
+
+def require_unchanged(reader: Reader, nbytes: int, modified_ns: int) -> None:
+    status = os.fstat(reader.file.fileno())
+    if (status.st_size, status.st_mtime_ns) != (nbytes, modified_ns):
+        raise CheckpointError(
+            "file-locked",
+            "The input changed while it was being read. Stop the program that is writing it.",
+        )
+
+
+def whole_blocks(nbytes: int) -> int:
+    return nbytes + -nbytes % BLOCK_BYTES
+
+
 class Extent(NamedTuple):
     reader: Reader
     offset: int
@@ -110,11 +163,16 @@ class Extent(NamedTuple):
     def part(self, offset: int, nbytes: int) -> "Extent":
         return Extent(self.reader, self.offset + offset, nbytes)
 
+    def as_reader(self) -> Reader:
+        return Reader(cast(IO[bytes], Window(self)))
+
     def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_ExtentFile(self), _BUFFER_BYTES)
+        return io.BufferedReader(Window(self), _BUFFER_BYTES)
 
 
-class _ExtentFile(io.RawIOBase):
+class Window(io.RawIOBase):
+    """A part of a file, as a file."""
+
     def __init__(self, extent: Extent) -> None:
         self._extent = extent
         self._position = 0

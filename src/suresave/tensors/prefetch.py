@@ -1,4 +1,7 @@
-"""Reads an archive's storages ahead of the unpickler, and checks each before handing it over."""
+"""Reads an archive's storages ahead of the unpickler, and checks each before handing it over.
+
+It sums the bytes in the tensors' own memory. `repair.checksums` would read them a second time.
+"""
 
 import ctypes
 import threading
@@ -14,7 +17,7 @@ from suresave.formats.archive_reader import STORAGE_PREFIX, Archive, Record, che
 from suresave.formats.archive_writer import PAGE_ALIGNED_FROM_BYTES, TORCH_ALIGNMENT
 from suresave.storage import memory
 from suresave.storage.buffers import CHUNK_BYTES, Arena, Buffer
-from suresave.storage.reading import BLOCK_BYTES
+from suresave.storage.reading import BLOCK_BYTES, whole_blocks
 from suresave.storage.workers import Workers
 
 _THREADS = 8  # they mostly wait for the disk, which wants several requests at once
@@ -103,7 +106,7 @@ class Fetcher:
         in_blocks = offset % TORCH_ALIGNMENT == 0  # else the tensor would be misaligned
         lead = offset % BLOCK_BYTES if in_blocks else 0
         end = lead + record.nbytes
-        view = self._arena.allocate(_whole_blocks(end) if in_blocks else end)
+        view = self._arena.allocate(whole_blocks(end) if in_blocks else end)
         tensor = torch.frombuffer(view, dtype=torch.uint8, count=record.nbytes, offset=lead)
         self._storages[record.name] = tensor.untyped_storage()
         read = reader.read_blocks if in_blocks else reader.read_into
@@ -119,7 +122,7 @@ class Fetcher:
 
     def _read_batch(self, records: list[Record]) -> None:
         start = records[0].header_offset // BLOCK_BYTES * BLOCK_BYTES
-        span = _whole_blocks(_furthest_end(records[-1]) - start)
+        span = whole_blocks(_furthest_end(records[-1]) - start)
         buffer: Buffer | None = getattr(self._scratch, "buffer", None)
         if buffer is None or len(buffer.view) < span:
             buffer = self._scratch.buffer = Buffer(span)
@@ -159,10 +162,6 @@ class Fetcher:
 
 def _is_large(record: Record) -> bool:
     return record.nbytes >= PAGE_ALIGNED_FROM_BYTES
-
-
-def _whole_blocks(nbytes: int) -> int:
-    return nbytes + -nbytes % BLOCK_BYTES
 
 
 def _furthest_end(record: Record) -> int:

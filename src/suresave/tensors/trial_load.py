@@ -27,7 +27,7 @@ def load(value: object) -> Any:
 
 
 class _Records:
-    """Stands in for torch's zip reader."""
+    """Stands in for torch's zip reader. Unlike a load's, it has no file: the storages are live."""
 
     def __init__(self, pickled: Pickled) -> None:
         self._storages = pickled.collector.storages
