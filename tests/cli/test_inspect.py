@@ -10,8 +10,8 @@ from torch._weights_only_unpickler import _get_allowed_globals
 
 import suresave
 from suresave.formats.pickle_reader import Pickle
-from suresave.repair.roles import role_of
-from suresave.repair.weights_only import obstacles
+from suresave.repair.inspection import weights_only_obstacles
+from suresave.repair.tensor_roles import role_of
 from tests.repair.samples import (
     leaves,
     record_ranges,
@@ -136,7 +136,10 @@ def test_the_classes_that_stop_weights_only_are_those_that_torch_names(tmp_path)
 
 
 def test_nothing_that_torch_allows_is_said_to_stop_it():
-    assert obstacles(Pickle(None, 0, 2, {}, list(_get_allowed_globals()), frozenset())) == []
+    assert (
+        weights_only_obstacles(Pickle(None, 0, 2, {}, list(_get_allowed_globals()), frozenset()))
+        == []
+    )
 
 
 def test_a_cut_file_shows_what_it_held_and_what_is_gone(tmp_path):

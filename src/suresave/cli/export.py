@@ -3,11 +3,9 @@
 import click
 
 from suresave import phrasing
-from suresave.cli import rendering
+from suresave.cli import terminal
 from suresave.cli.paths import PATH
-from suresave.cli.rendering import say
-from suresave.errors import CheckpointError
-from suresave.repair.copying import WrongRequest
+from suresave.cli.terminal import say
 from suresave.repair.exporting import Export, export
 
 _JSON_FIELDS = ("source", "nbytes", "tensors", "tied", "left_out")
@@ -24,22 +22,17 @@ _JSON_FIELDS = ("source", "nbytes", "tensors", "tied", "left_out")
     help="The file to write: safetensors if its name ends so, else a torch file.",
 )
 @click.option("--key", metavar="K", help="Only this part, such as model, as inspect spells it.")
-@rendering.json_option
+@terminal.json_option
 def command(path: str, output: str, key: str | None, as_json: bool) -> None:
     """Write one file from a sharded folder, or from a part of a checkpoint.
 
     PATH is a file, a folder of shards, or a run's folder, which stands for the checkpoint that a
     resume would take. Nothing is written unless all that is asked for is whole.
     """
-    try:
-        with rendering.progress_bar() as bar:
-            result = export(path, output, key, bar.begin)
-    except WrongRequest as error:
-        raise click.UsageError(str(error)) from None
-    except CheckpointError as error:
-        rendering.fail(error)
+    with terminal.exiting_on_failure(), terminal.progress_bar() as bar:
+        result = export(path, output, key, bar.begin)
     if as_json:
-        rendering.say_json({name: getattr(result, name) for name in _JSON_FIELDS})
+        terminal.say_json({name: getattr(result, name) for name in _JSON_FIELDS})
     else:
         _show(result, output)
     for warning in result.warnings:
@@ -54,5 +47,5 @@ def _show(result: Export, output: str) -> None:
     fate = (
         "and still sharing their data" if result.ties_are_kept else "and written once for each key"
     )
-    rendering.say_list(f"Tied, {fate}", [" = ".join(keys) for keys in result.tied])
-    rendering.say_list("Left out, as safetensors holds only tensors", result.left_out)
+    terminal.say_list(f"Tied, {fate}", [" = ".join(keys) for keys in result.tied])
+    terminal.say_list("Left out, as safetensors holds only tensors", result.left_out)

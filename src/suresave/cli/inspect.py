@@ -2,54 +2,59 @@
 
 import os
 import sys
+import time
 from dataclasses import asdict
 from typing import Any
 
 import click
 
 from suresave import phrasing
-from suresave.cli import key_tree, rendering
+from suresave.cli import key_tree, terminal
 from suresave.cli.paths import PATH
-from suresave.cli.rendering import say
-from suresave.cli.run_table import show_run
-from suresave.errors import CheckpointError
-from suresave.repair.inspection import Inspection, inspect_file
-from suresave.repair.runs import inspect_run
-from suresave.repair.shard_folders import is_sharded
-from suresave.repair.shard_reports import inspect_shards
+from suresave.cli.terminal import say
+from suresave.repair.inspection import (
+    Inspection,
+    Run,
+    Saved,
+    inspect_file,
+    inspect_run,
+    inspect_shards,
+)
+from suresave.repair.shard_scan import is_sharded
 
 _BAR_CHARS = 30
 _NOTABLE_UNUSED_SHARE = 0.1
 _SAVED_AS = {"none": "None", "state_dict": "its state dict", "contents": "its contents"}
+_MOST_METRICS = 6
+_LONGEST_METRIC_CHARS = 24
+_COLOURS = {"non-finite": "yellow", "damaged": "red", "unreadable": "red"}
 
 
 @click.command("inspect")
 @click.argument("path", type=PATH)
-@rendering.json_option
+@terminal.json_option
 def command(path: str, as_json: bool) -> None:
     """Show what a checkpoint holds and what makes it big, or those in a run's folder.
 
     Of a file or a folder of shards only the metadata is read: `suresave verify` checks its data.
     Exits with 1 if damage shows all the same.
     """
-    try:
+    with terminal.exiting_on_failure():
         if is_sharded(path):
             is_sound = _contents(path, inspect_shards(path), as_json)
         elif os.path.isdir(path):
             is_sound = _run(path, as_json)
         else:
             is_sound = _contents(path, inspect_file(path), as_json)
-    except CheckpointError as error:
-        rendering.fail(error)
     if not is_sound:
-        sys.exit(rendering.FAILED)
+        sys.exit(terminal.FAILED)
 
 
 def _run(path: str, as_json: bool) -> bool:
-    with rendering.progress_bar() as bar:
+    with terminal.progress_bar() as bar:
         run = inspect_run(path, bar.begin)
     if as_json:
-        rendering.say_json(
+        terminal.say_json(
             {
                 "format": "run",
                 "nbytes": sum(saved.nbytes for saved in run.checkpoints),
@@ -59,14 +64,14 @@ def _run(path: str, as_json: bool) -> bool:
             }
         )
     else:
-        show_run(path, run)
+        _show_run(path, run)
     is_damaged = any(saved.health in ("damaged", "unreadable") for saved in run.checkpoints)
     return run.resume is not None and not is_damaged
 
 
 def _contents(path: str, inspection: Inspection, as_json: bool) -> bool:
     if as_json:
-        rendering.say_json(_as_json(inspection))
+        terminal.say_json(_as_json(inspection))
     else:
         _show(path, inspection)
     return not inspection.problems
@@ -96,7 +101,7 @@ def _show(path: str, inspection: Inspection) -> None:
     if inspection.lists_tensors:
         facts.append(phrasing.count(len(inspection.entries), "tensor"))
     say(f"{path}: {', '.join(facts)}")
-    _section(rendering.columns(key_tree.rows(inspection), right=[2]))
+    _section(terminal.columns(key_tree.rows(inspection), right=[2]))
     _section(_room(inspection))
     dropped = [
         f"{value.key} ({value.type}), saved as {_SAVED_AS.get(value.saved_as, value.saved_as)}: "
@@ -109,7 +114,7 @@ def _show(path: str, inspection: Inspection) -> None:
         _listed("By default, torch.load(weights_only=True) refuses these:", obstacles), "yellow"
     )
     _section(inspection.remarks, "yellow")
-    _section(rendering.first_few([problem.text for problem in inspection.problems]), "red")
+    _section(terminal.first_few([problem.text for problem in inspection.problems]), "red")
 
 
 def _room(inspection: Inspection) -> list[str]:
@@ -119,11 +124,11 @@ def _room(inspection: Inspection) -> list[str]:
             role,
             phrasing.size(nbytes),
             f"{nbytes / total:.0%}",
-            rendering.bar(nbytes / total, _BAR_CHARS),
+            terminal.bar(nbytes / total, _BAR_CHARS),
         )
         for role, nbytes in sorted(inspection.room.items(), key=lambda item: -item[1])
     ]
-    lines = rendering.columns(rows, right=[1, 2])
+    lines = terminal.columns(rows, right=[1, 2])
     if inspection.unused_bytes > _NOTABLE_UNUSED_SHARE * total:
         lines.append(
             f"{phrasing.size(inspection.unused_bytes)} of that belongs to no tensor: a view is "
@@ -133,7 +138,7 @@ def _room(inspection: Inspection) -> list[str]:
 
 
 def _listed(heading: str, items: list[str]) -> list[str]:
-    lines = [f"  {line}" for line in rendering.first_few(items)]
+    lines = [f"  {line}" for line in terminal.first_few(items)]
     return [heading, *lines] if lines else []
 
 
@@ -142,3 +147,48 @@ def _section(lines: list[str], colour: str | None = None) -> None:
         say()
     for line in lines:
         say(line, colour=colour)
+
+
+def _show_run(folder: str, run: Run) -> None:
+    total = phrasing.size(sum(saved.nbytes for saved in run.checkpoints))
+    say(f"{folder}: {phrasing.count(len(run.checkpoints), 'checkpoint')}, {total}")
+    say()
+    names = dict.fromkeys(name for saved in reversed(run.checkpoints) for name in saved.metrics)
+    metrics = list(names)[:_MOST_METRICS]
+    heading = ["checkpoint", "step", "age", "size", *metrics, "health", ""]
+    rows = [_run_row(saved, metrics, saved is run.resume) for saved in run.checkpoints]
+    heading_line, *lines = terminal.columns([heading, *rows], right=range(1, len(heading) - 2))
+    say(heading_line)
+    for saved, line in zip(run.checkpoints, lines, strict=True):
+        say(line, colour="green" if saved is run.resume else _COLOURS.get(saved.health))
+    say()
+    problems = [
+        f"{os.path.basename(saved.path)}: {problem}"
+        for saved in reversed(run.checkpoints)
+        for problem in saved.problems[:1]
+    ]
+    for line in terminal.first_few(problems):
+        say(line)
+    if run.resume:
+        say(f"A resume would take {os.path.basename(run.resume.path)}, which is verified as whole.")
+    else:
+        say("A resume would fail: it has no checkpoint that it can use.", colour="red")
+
+
+def _run_row(saved: Saved, metrics: list[str], is_chosen: bool) -> list[str]:
+    age = "" if saved.time is None else phrasing.duration(max(1, time.time() - saved.time))
+    return [
+        os.path.basename(saved.path),
+        f"{saved.step:,}",
+        age,
+        phrasing.size(saved.nbytes),
+        *(_metric(saved.metrics[name]) if name in saved.metrics else "" for name in metrics),
+        saved.health + (", interrupted" if saved.interrupted else ""),
+        "<- resume" if is_chosen else "",
+    ]
+
+
+def _metric(value: float | str | None) -> str:
+    if value is None:
+        return "not finite"
+    return (f"{value:.5g}" if isinstance(value, float) else str(value))[:_LONGEST_METRIC_CHARS]

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 
 import click
 
-from suresave.cli import rendering
+from suresave.cli import terminal
 from suresave.cli.paths import PATH
-from suresave.cli.rendering import say
+from suresave.cli.terminal import say
 from suresave.errors import SUMMARIES
-from suresave.repair.folders import verify_path
-from suresave.repair.verdicts import Verdict
+from suresave.repair.verdicts import Verdict, verify_path
 
 _COLOURS = {"ok": "green", "unverified": "yellow", "damaged": "red", "unreadable": "red"}
 _STATUS_CHARS = max(map(len, _COLOURS)) + 2
@@ -22,7 +21,7 @@ _JSON_FIELDS = ("path", "format", "status", "cause", "problems")
 
 @click.command("verify")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
-@rendering.json_option
+@terminal.json_option
 def command(paths: tuple[str, ...], as_json: bool) -> None:
     """Check that a file, or each checkpoint in a folder, is whole.
 
@@ -30,7 +29,7 @@ def command(paths: tuple[str, ...], as_json: bool) -> None:
     "unverified", and no failure.
     """
     verdicts = []
-    with rendering.progress_bar() as bar:
+    with terminal.progress_bar() as bar:
         for path in _expanded(paths):
             for verdict in verify_path(path, bar.begin):
                 bar.clear()
@@ -38,14 +37,14 @@ def command(paths: tuple[str, ...], as_json: bool) -> None:
                 if not as_json:
                     _show(verdict)
     if as_json:
-        rendering.say_json(
+        terminal.say_json(
             [{name: getattr(verdict, name) for name in _JSON_FIELDS} for verdict in verdicts]
         )
     elif len(verdicts) > 1:
         counts = Counter(verdict.status for verdict in verdicts)
         say(", ".join(f"{number:,} {status}" for status, number in counts.items()))
     if not all(verdict.is_sound for verdict in verdicts):
-        sys.exit(rendering.FAILED)
+        sys.exit(terminal.FAILED)
 
 
 def _expanded(paths: tuple[str, ...]) -> Iterator[str]:
@@ -64,7 +63,7 @@ def _show(verdict: Verdict) -> None:
         note = ""
     status = verdict.status.ljust(_STATUS_CHARS)
     say(f"{status}{verdict.path}{note}", colour=_COLOURS[verdict.status])
-    lines = rendering.first_few(verdict.problems)
+    lines = terminal.first_few(verdict.problems)
     if verdict.can_salvage:
         lines.append("`suresave salvage` writes what is whole in it to a new file.")
     for line in lines:

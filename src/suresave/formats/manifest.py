@@ -33,6 +33,21 @@ def encode(dropped: Sequence[Dropped]) -> bytes:
     return json.dumps(fields).encode()
 
 
+def dropped_in(data: bytes | None) -> list[Dropped]:
+    """What a manifest says was left out. An entry that makes no sense is passed over."""
+    try:
+        fields = json.loads(data or b"{}")
+    except (ValueError, RecursionError):
+        return []
+    listed = fields.get("dropped") if isinstance(fields, dict) else None
+    dropped = []
+    for value in listed if isinstance(listed, list) else ():
+        match value:
+            case {"key": str(key), "type": str(kind), "reason": str(why), "saved_as": str()}:
+                dropped.append(Dropped(key, kind, why, value["saved_as"]))
+    return dropped
+
+
 def is_from_a_later_release(data: bytes) -> bool:
     """Unknown fields leave the version as it is. It rises when a known one changes its meaning."""
     try:

@@ -1,1 +1,1 @@
-"""Verifying, inspecting and salvaging checkpoints. Nothing here imports torch."""
+"""Verifying, inspecting, salvaging and exporting checkpoints. Nothing here imports torch."""

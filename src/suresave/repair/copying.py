@@ -3,25 +3,18 @@
 import io
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from suresave.formats import zipspec
 from suresave.formats.archive_reader import Span, blocks_of
 from suresave.formats.archive_writer import ArchiveLayout
-from suresave.storage.pipeline import (
-    CopiedPayload,
-    Piece,
-    _one_after_another,
-    _size,
-)
+from suresave.repair.checksums import Stages
+from suresave.storage import targets, writer
+from suresave.storage.pipeline import CopiedPayload, Piece, _one_after_another, _size
 from suresave.storage.reading import Extent, Reader
 
 ARCHIVE_VERSION = b"3\n"
-
-
-class WrongRequest(Exception):
-    """The arguments do not go together."""
 
 
 def archive_of(
@@ -35,11 +28,28 @@ def archive_of(
     return CopiedPayload(layout.nbytes, placed, lambda: layout.framer(known_crcs))
 
 
+def write_copy(
+    payload: CopiedPayload,
+    target: targets.Target,
+    stages: Stages,
+    require_unchanged: Callable[[], None],
+) -> list[str]:
+    """Returns the warnings. `require_unchanged` checks the inputs after each chunk."""
+    progress = stages("Writing", payload.nbytes)
+
+    def after_chunk(nbytes: int) -> None:
+        require_unchanged()
+        progress(nbytes)
+
+    payload.after_chunk = after_chunk
+    return list(writer.write_file(payload, target, writer.Policy()).warnings)
+
+
 class Inflater:
     """Gives a record's data as an extent. Compressed data is first unpacked beside the output."""
 
-    def __init__(self, folder: str | None, stack: ExitStack) -> None:
-        self._folder = folder
+    def __init__(self, target: targets.Target, stack: ExitStack) -> None:
+        self._folder = target.folder if isinstance(target, targets.PathTarget) else None
         self._stack = stack
         self._unpacked: Reader | None = None
 

@@ -10,20 +10,19 @@ from suresave.errors import BadFileError
 from suresave.formats import dtypes, pickle_nodes, strided_reader
 from suresave.formats.archive_reader import STORAGE_PREFIX
 from suresave.formats.dcp_metadata import Item, Shard
-from suresave.formats.manifest import Dropped
+from suresave.formats.manifest import Dropped, dropped_in
 from suresave.formats.pickle_nodes import Instance, Node, Storage
 from suresave.formats.pickled_tensors import Entry, View, outline
 from suresave.formats.strided_reader import Block
-from suresave.repair.archives import look_again
+from suresave.repair.archive_scan import find_misframed
 from suresave.repair.checksums import Stages, crc_of_zeros
 from suresave.repair.copying import Inflater
-from suresave.repair.inspection import dropped_from
-from suresave.repair.roles import role_of
-from suresave.repair.shard_folders import ShardedFolder, examine, open_folder
-from suresave.repair.shard_reports import tree_of
-from suresave.repair.survey import Damage, Problem, Survey
-from suresave.repair.surveying import check_survey, open_survey
-from suresave.storage.reading import Extent, require_unchanged
+from suresave.repair.damage import Damage, Problem, Scan
+from suresave.repair.file_scan import check_data, open_scan
+from suresave.repair.shard_scan import ShardedFolder, examine, open_folder
+from suresave.repair.shard_state import tree_of
+from suresave.repair.tensor_roles import role_of
+from suresave.storage.reading import Extent
 
 _MOST_OPEN_FILES = 128  # macOS allows a process 256
 _PLAIN_TENSOR = "torch._utils._rebuild_tensor"
@@ -62,49 +61,49 @@ class Source(Protocol):
 
 class FileSource:
     def __init__(self, path: str, stack: ExitStack, inflater: Inflater) -> None:
-        survey = self._survey = stack.enter_context(open_survey(path, direct=False))
-        if survey.format in _UNSUPPORTED:
-            raise BadFileError("not-a-checkpoint", _UNSUPPORTED[survey.format])
-        if survey.pickle is None or any(p.cause == "file-too-large" for p in survey.problems):
-            raise Unusable(survey.problems)
+        scan = self._scan = stack.enter_context(open_scan(path, direct=False))
+        if scan.format in _UNSUPPORTED:
+            raise BadFileError("not-a-checkpoint", _UNSUPPORTED[scan.format])
+        if scan.pickle is None or any(p.cause == "file-too-large" for p in scan.problems):
+            raise Unusable(scan.problems)
         self._inflater = inflater
         self._extents: dict[str, Extent] = {}
-        self.root, self.protocol = survey.pickle.root, survey.pickle.protocol
-        self.byteorder, self.label, self.metadata = survey.byteorder, survey.label, survey.metadata
-        self.dropped = dropped_from(survey)
+        self.root, self.protocol = scan.pickle.root, scan.pickle.protocol
+        self.byteorder, self.label, self.metadata = scan.byteorder, scan.label, scan.metadata
+        self.dropped = dropped_in(scan.manifest)
         self.is_checked = True
 
     @property
     def problems(self) -> Sequence[Problem]:
-        return self._survey.problems
+        return self._scan.problems
 
     def check(self, part: Node, stages: Stages) -> None:
-        survey = self._survey
+        scan = self._scan
         inside = {id(node): node for node in pickle_nodes.reachable(part)}
         storages = (node for node in inside.values() if type(node) is Storage)
         sizes = {STORAGE_PREFIX + storage.key: storage.nbytes for storage in storages}
-        check_survey(survey, stages("Checking", sum(sizes.values())), only=sizes)
-        look_again(survey)
-        entries = [entry for entry in survey.entries if id(entry.node) in inside]
+        check_data(scan, stages("Checking", sum(sizes.values())), only=sizes)
+        find_misframed(scan)
+        entries = [entry for entry in scan.entries if id(entry.node) in inside]
         problems = [
             Problem(damage.cause, f"{entry.key} {damage.label}.")
             for entry in entries
-            if (damage := survey.damage_of(entry.tensor))
+            if (damage := scan.damage_of(entry.tensor))
         ]
-        lacking = (name for name, nbytes in sizes.items() if nbytes and name not in survey.spans)
-        if not problems and (any(lacking) or not sizes.keys().isdisjoint(survey.damage)):
+        lacking = (name for name, nbytes in sizes.items() if nbytes and name not in scan.spans)
+        if not problems and (any(lacking) or not sizes.keys().isdisjoint(scan.damage)):
             problems.append(Problem("corrupt-file", "Some of its data is damaged."))
         if problems:
             advice = "`suresave salvage` writes what is whole in it to a new file."
             raise Unusable([*problems[:2], Problem(problems[0].cause, advice)])
-        self.is_checked = all(survey.is_checked(entry.tensor) for entry in entries)
+        self.is_checked = all(scan.is_checked(entry.tensor) for entry in entries)
 
     def extent(self, storage: Storage) -> Extent:
         if storage.key not in self._extents:
-            survey, whole = self._survey, Extent.of(b"")
+            scan, whole = self._scan, Extent.of(b"")
             if storage.nbytes:
-                span = survey.spans[STORAGE_PREFIX + storage.key]
-                whole = self._inflater.extent(survey.reader, span)
+                span = scan.spans[STORAGE_PREFIX + storage.key]
+                whole = self._inflater.extent(scan.reader, span)
             self._extents[storage.key] = whole
         return self._extents[storage.key].part(*storage.window_bytes)
 
@@ -118,12 +117,11 @@ class FileSource:
         return [group for group in groups.values() if len(group) > 1]
 
     def require_unchanged(self) -> None:
-        survey = self._survey
-        require_unchanged(survey.reader, survey.reader.nbytes, survey.modified_ns)
+        self._scan.require_unchanged()
 
 
 class _Piece(NamedTuple):
-    """All that has to be kept of a dense shard's survey."""
+    """All that has to be kept of a dense shard's scan."""
 
     block: Block
     crc: int | None
@@ -141,7 +139,7 @@ class ShardedSource:
         self._pieces: dict[str, list[_Piece]] = defaultdict(list)
         self.root, self.label = tree.root, folder.label
         self.protocol, self.byteorder = 2, b"little"
-        self.dropped = dropped_from(folder.frame) if folder.frame else []
+        self.dropped = dropped_in(folder.frame.manifest) if folder.frame else []
         self.metadata: dict[str, str] | None = None
         self.is_checked = True
 
@@ -160,29 +158,29 @@ class ShardedSource:
         progress = stages("Checking", sum(shard.nbytes for shard in shards))
         for shard, found in examine(folder, shards, progress):
             node = wanted[shard.name]
-            if damage := self._take(shard, found, node) if isinstance(found, Survey) else found:
+            if damage := self._take(shard, found, node) if isinstance(found, Scan) else found:
                 damaged[shard.name].append((shard, damage))
         problems = [p for item in items for p in tree.problems_of(folder, item, damaged[item.name])]
         if problems:
             raise Unusable(folder.problems[:1] + problems)
-        if any(survey.byteorder != self.byteorder for survey in tree.surveys):
+        if any(scan.byteorder != self.byteorder for scan in tree.scans):
             raise BadFileError("not-a-checkpoint", "It is big-endian.")
-        self.protocol = max([2, *(s.pickle.protocol for s in tree.surveys if s.pickle)])
+        self.protocol = max([2, *(s.pickle.protocol for s in tree.scans if s.pickle)])
         for item in items:
             self._join(item)
 
-    def _take(self, shard: Shard, survey: Survey, node: Instance) -> Damage | None:
-        assert survey.pickle is not None
-        self.is_checked = self.is_checked and survey.has_all_checksums
-        if survey.byteorder != self.byteorder:
+    def _take(self, shard: Shard, scan: Scan, node: Instance) -> Damage | None:
+        assert scan.pickle is not None
+        self.is_checked = self.is_checked and scan.has_all_checksums
+        if scan.byteorder != self.byteorder:
             return _BIG_ENDIAN
-        root, views = survey.pickle.root, survey.entries[0].tensor.views if survey.entries else ()
+        root, views = scan.pickle.root, scan.entries[0].tensor.views if scan.entries else ()
         if shard.dtype is None or type(root) is not Instance:
             return _NOT_DENSE
         is_alone = shard.sizes == self._tree.items[id(node)].shape
         if is_alone and not (root.maker_name.startswith(_PLAIN_TENSOR) and _are_dense(views)):
             # Such as a sparse tensor. It is taken over as it was pickled.
-            self._tree.adopt(survey)
+            self._tree.adopt(scan)
             node.maker, node.arguments, node.opcode = root.maker, root.arguments, root.opcode
             node.keywords, node.changes = root.keywords, root.changes
             return None
@@ -190,7 +188,7 @@ class ShardedSource:
             return _NOT_DENSE
         view = views[0]
         assert view.strides is not None
-        span = survey.spans[STORAGE_PREFIX + view.storage.key]
+        span = scan.spans[STORAGE_PREFIX + view.storage.key]
         start = span.offset + view.storage.window_bytes[0] + view.start_byte
         file = self._folder.files[shard.file]
         extent = Extent(file, shard.offset + start, view.stop_byte - view.start_byte)
@@ -208,9 +206,9 @@ class ShardedSource:
     def extent(self, storage: Storage) -> Extent:
         if storage.key in self._extents:
             return self._extents[storage.key]
-        survey, key = self._tree.origins[storage.key]
-        offset = survey.spans[STORAGE_PREFIX + key].offset if storage.nbytes else 0
-        return Extent(survey.reader, offset, storage.nbytes).part(*storage.window_bytes)
+        scan, key = self._tree.origins[storage.key]
+        offset = scan.spans[STORAGE_PREFIX + key].offset if storage.nbytes else 0
+        return Extent(scan.reader, offset, storage.nbytes).part(*storage.window_bytes)
 
     def tied(self, entries: Sequence[Entry]) -> list[list[Entry]]:
         """DCP writes tied weights twice, and records no tie. Equal checksums give them away."""

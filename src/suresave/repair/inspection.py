@@ -1,23 +1,71 @@
-"""What a file holds and what makes it big, from its metadata alone."""
+"""`inspect`: what a file or a sharded folder holds, and which checkpoint of a run resumes."""
 
-import json
+import os
+import pickle
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal
 
 from suresave import phrasing
-from suresave.errors import SUMMARIES, BadFileError, CheckpointError
-from suresave.formats.manifest import Dropped
+from suresave.errors import BadFileError
+from suresave.formats import dtypes, labels
+from suresave.formats.checkpoint import Checkpoint
+from suresave.formats.labels import NewerRelease
+from suresave.formats.manifest import Dropped, dropped_in
 from suresave.formats.pickle_nodes import Node
-from suresave.formats.pickled_tensors import Entry, children
-from suresave.repair import weights_only
-from suresave.repair.roles import ROLES, role_of
-from suresave.repair.survey import Damage, Problem, Survey
-from suresave.repair.surveying import open_survey, problem_of
-from suresave.repair.verdicts import problems_of
+from suresave.formats.pickle_reader import Pickle
+from suresave.formats.pickled_tensors import Entry, children, outline
+from suresave.repair.checksums import Stages, no_progress
+from suresave.repair.damage import Damage, Problem, problem_of, problems_of, refusal, refusing
+from suresave.repair.file_scan import open_scan
+from suresave.repair.shard_scan import NO_FILE, OPAQUE, SHARDED_FORMAT, open_folder
+from suresave.repair.shard_state import tree_of
+from suresave.repair.tensor_roles import ROLES, role_of
+from suresave.repair.verdicts import Verdict, find_checkpoints, verify_file, verify_shards
+from suresave.storage.folders import files_in
 
 _STRUCTURE = "other values"
-MOST_VALUES = 1000
+_MOST_VALUES = 1000
 _REFUSED_FORMATS = {"torchscript": ["TorchScript"], "tar": ["the tar format"]}
+Health = Literal["finite", "non-finite", "damaged", "unreadable"]
+
+_LARGEST_NUMBER = 1e308
+_FOREIGN = "not-a-checkpoint"
+# What torch.load(weights_only=True) accepts by default, as of torch 2.14.
+_TENSOR_KINDS = "BFloat16|Bool|Byte|Char|Double|Float|Half|Int|Long|Short"
+_WEIGHTS_ONLY_ALLOWED = re.compile(
+    "|".join(
+        [
+            r"_codecs\.encode",
+            r"builtins\.(bytearray|complex|set)",
+            r"collections\.(Counter|OrderedDict)",
+            r"torch\.(Size|Tensor|device|nn\.parameter\.Parameter|serialization\._get_layout)",
+            rf"torch\.({'|'.join(dtypes.OF_STORAGE_CLASS)}|storage\.(Typed|Untyped)Storage)",
+            rf"torch\.(cuda\.)?({_TENSOR_KINDS})Tensor",
+            rf"torch\.(cuda\.)?sparse\.(?!Bool)({_TENSOR_KINDS})Tensor",
+            rf"torch\.cuda\.({_TENSOR_KINDS}|ComplexDouble|ComplexFloat)Storage",
+            r"torch\.(bool|bfloat16|(float|b?complex|bits|q?u?int)\d\w*)",
+            r"torch\.per_(tensor|channel)_(affine|symmetric|affine_float_qparams)",
+            r"torch\._tensor\._rebuild_from_type_v2",
+            r"torch\._utils\._rebuild_(tensor(_v2|_v3)?|qtensor|parameter(_with_state)?"
+            r"|(sparse|nested)_tensor|meta_tensor_no_storage|wrapper_subclass"
+            r"|device_tensor_from_(cpu_tensor|numpy))",
+        ]
+    )
+)
+_WEIGHTS_ONLY_OPCODES = frozenset(
+    {
+        pickle.PROTO, pickle.STOP, pickle.MARK, pickle.GLOBAL, pickle.NEWOBJ, pickle.REDUCE,
+        pickle.BUILD, pickle.APPEND, pickle.APPENDS, pickle.SETITEM, pickle.SETITEMS, pickle.TUPLE,
+        pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3, pickle.NONE, pickle.NEWFALSE, pickle.NEWTRUE,
+        pickle.EMPTY_TUPLE, pickle.EMPTY_LIST, pickle.EMPTY_DICT, pickle.EMPTY_SET, pickle.BININT,
+        pickle.BININT1, pickle.BININT2, pickle.LONG1, pickle.BINFLOAT, pickle.BINUNICODE,
+        pickle.SHORT_BINSTRING, pickle.BINPERSID, pickle.BINGET, pickle.LONG_BINGET, pickle.BINPUT,
+        pickle.LONG_BINPUT,
+    }
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -37,52 +85,28 @@ class Inspection:
 
 
 def inspect_file(path: str) -> Inspection:
-    try:
-        with open_survey(path, direct=False) as survey:
-            problems = problems_of(survey)
-    except OSError as error:
-        raise refusal("inspect", path, [problem_of(error)]) from error
-    if survey.format is None or (survey.pickle is None and problems):
+    with refusing("inspect", path), open_scan(path, direct=False) as scan:
+        problems = problems_of(scan)
+    if scan.format is None or (scan.pickle is None and problems):
         raise refusal("inspect", path, problems)
-    obstacles = weights_only.obstacles(survey.pickle) if survey.pickle else []
+    obstacles = weights_only_obstacles(scan.pickle) if scan.pickle else []
     return Inspection(
-        format=survey.format,
-        nbytes=survey.reader.nbytes,
-        lists_tensors=survey.pickle is not None,
-        entries=survey.entries,
-        damage=[survey.damage_of(entry.tensor) for entry in survey.entries],
-        values=list(islice(children(survey.pickle.root), MOST_VALUES)) if survey.pickle else [],
-        room=room_of(survey.entries, survey.pickle.nbytes if survey.pickle else 0),
-        unused_bytes=_unused_bytes(survey.entries),
-        dropped=dropped_from(survey),
-        weights_only_obstacles=_REFUSED_FORMATS.get(survey.format, obstacles),
+        format=scan.format,
+        nbytes=scan.reader.nbytes,
+        lists_tensors=scan.pickle is not None,
+        entries=scan.entries,
+        damage=[scan.damage_of(entry.tensor) for entry in scan.entries],
+        values=list(islice(children(scan.pickle.root), _MOST_VALUES)) if scan.pickle else [],
+        room=_room_of(scan.entries, scan.pickle.nbytes if scan.pickle else 0),
+        unused_bytes=_unused_bytes(scan.entries),
+        dropped=dropped_in(scan.manifest),
+        weights_only_obstacles=_REFUSED_FORMATS.get(scan.format, obstacles),
         problems=problems,
-        remarks=survey.remarks,
+        remarks=scan.remarks,
     )
 
 
-def refusal(verb: str, path: str, problems: list[Problem]) -> CheckpointError:
-    cause = problems[0].cause
-    headline = f"Cannot {verb} {phrasing.printable(path)}: {SUMMARIES[cause]}."
-    return BadFileError(cause, "\n".join([headline, *(problem.text for problem in problems[:3])]))
-
-
-def dropped_from(survey: Survey) -> list[Dropped]:
-    """What the manifest says was left out. An entry that makes no sense is passed over."""
-    try:
-        fields = json.loads(survey.manifest or b"{}")
-    except (ValueError, RecursionError):
-        return []
-    listed = fields.get("dropped") if isinstance(fields, dict) else None
-    dropped = []
-    for value in listed if isinstance(listed, list) else ():
-        match value:
-            case {"key": str(key), "type": str(kind), "reason": str(why), "saved_as": str()}:
-                dropped.append(Dropped(key, kind, why, value["saved_as"]))
-    return dropped
-
-
-def room_of(entries: list[Entry], structure_bytes: int) -> dict[str, int]:
+def _room_of(entries: list[Entry], structure_bytes: int) -> dict[str, int]:
     room: dict[str, int] = dict.fromkeys(ROLES, 0)
     counted = set()
     for entry in entries:
@@ -113,3 +137,156 @@ def _unused_bytes(entries: list[Entry]) -> int:
             reached = max(reached, stop)
         unused += max(0, nbytes - reached)
     return unused
+
+
+def inspect_shards(path: str) -> Inspection:
+    with open_folder(path) as folder:
+        if (tree := tree_of(folder)) is None:
+            raise refusal("inspect", path, folder.problems)
+        with refusing("inspect", path):
+            entries = outline(tree.root)
+    damaged = {
+        item.name: [
+            (shard, found) for shard in item.shards if (found := folder.damage_by_size(shard))
+        ]
+        for item in folder.items
+    }
+    damaged |= {name: lost for name, lost in tree.lost.items() if lost[0][1] is not OPAQUE}
+    worst = {name: found[0][1] for name, found in damaged.items() if found}
+    worst |= dict.fromkeys(folder.uncovered, NO_FILE)
+    items = (tree.items.get(id(entry.node)) for entry in entries)
+    pickles = [scan.pickle for scan in tree.scans if scan.pickle]
+    obstacles = (name for pickle in pickles for name in weights_only_obstacles(pickle))
+    return Inspection(
+        format=SHARDED_FORMAT,
+        nbytes=_size_of(path),
+        lists_tensors=True,
+        entries=entries,
+        damage=[worst.get(item.name) if item else None for item in items],
+        values=list(islice(children(tree.root), _MOST_VALUES)),
+        room=_room_of(entries, sum(pickle.nbytes for pickle in pickles)),
+        unused_bytes=0,
+        dropped=dropped_in(folder.frame.manifest) if folder.frame else [],
+        weights_only_obstacles=list(dict.fromkeys(obstacles)),
+        problems=tree.all_problems(folder, damaged),
+        remarks=[],
+    )
+
+
+def _size_of(path: str) -> int:
+    """Of a file, or of all files under a folder."""
+    nbytes = 0
+    for file in files_in(path) if os.path.isdir(path) else [path]:
+        with suppress(OSError):  # a live run deletes its old checkpoints
+            nbytes += os.path.getsize(file)
+    return nbytes
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: str
+    step: int
+    time: float | None
+    nbytes: int
+    metrics: dict[str, float | str | None]
+    health: Health
+    interrupted: bool
+    problems: list[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    checkpoints: list[Saved]  # the oldest first
+    resume: Saved | None
+
+
+def inspect_run(folder: str, stages: Stages = no_progress, *, verb: str = "inspect") -> Run:
+    """Reads the labels, and verifies only what a resume would: up to the first that is usable."""
+    with refusing(verb, folder):
+        checkpoints = labels.list_checkpoints(folder)
+    if not checkpoints:
+        raise _not_a_run(folder, verb)
+    failures = {found.path: _failure(found) for found in checkpoints}
+    chosen = None
+    for checkpoint in labels.resume_order(checkpoints):
+        path = checkpoint.path
+        if checkpoint.is_finite:
+            verdict = (verify_shards if checkpoint.is_sharded else verify_file)(path, stages)
+            if verdict.is_sound:
+                chosen = path
+                break
+            failures[path] = verdict
+        failure = failures[path]
+        # A resume passes over only what is gone, or is the checkpoint's own fault.
+        is_outside_fault = failure and failure.status != "damaged" and failure.cause != _FOREIGN
+        if (is_outside_fault and os.path.exists(path)) or isinstance(
+            checkpoint.problem, NewerRelease
+        ):
+            break
+    described = {found.path: _describe(found, failures[found.path]) for found in checkpoints}
+    return Run(list(described.values()), described[chosen] if chosen else None)
+
+
+def _not_a_run(folder: str, verb: str) -> BadFileError:
+    paths = [found for found in find_checkpoints(folder) if isinstance(found, str)]
+    names = phrasing.listing([phrasing.printable(os.path.relpath(path, folder)) for path in paths])
+    advice = (
+        f"Name a checkpoint in it: {names}." if paths else "It holds no other checkpoint either."
+    )
+    return BadFileError(
+        "not-a-checkpoint",
+        f"Cannot {verb} {phrasing.printable(folder)}: no Checkpointer has saved in this folder.\n"
+        + advice,
+    )
+
+
+def _failure(checkpoint: Checkpoint) -> Verdict | None:
+    error = checkpoint.problem
+    if error is None:
+        return None
+    return Verdict.failing(checkpoint.path, None, [problem_of(error)])
+
+
+def _describe(checkpoint: Checkpoint, failure: Verdict | None) -> Saved:
+    label = checkpoint.label
+    health: Health = "finite"
+    problems = []
+    if failure:
+        health = "damaged" if failure.status == "damaged" else "unreadable"
+        problems = failure.problems
+    elif label and label.non_finite:
+        health = "non-finite"
+        names = [phrasing.printable(name) for name in label.non_finite if isinstance(name, str)]
+        problems = [f"It has NaN or infinite values in {phrasing.listing(names)}."]
+    return Saved(
+        path=checkpoint.path,
+        step=checkpoint.step,
+        time=_finite(label.time) if label else None,
+        nbytes=_size_of(checkpoint.path),
+        metrics={
+            name: value if isinstance(value, str) else _finite(value)
+            for name, value in (label.metrics if label else {}).items()
+        },
+        health=health,
+        interrupted=checkpoint.interrupted,
+        problems=problems,
+    )
+
+
+def _finite(value: object) -> float | None:
+    return value if isinstance(value, (int, float)) and abs(value) < _LARGEST_NUMBER else None
+
+
+def weights_only_obstacles(contents: Pickle) -> list[str]:
+    """The classes and functions that weights_only=True refuses, and the protocol if it does."""
+    refused = [
+        phrasing.printable(name)
+        for name in contents.globals
+        if not _WEIGHTS_ONLY_ALLOWED.fullmatch(name)
+    ]
+    if not contents.opcodes <= _WEIGHTS_ONLY_OPCODES:
+        # Protocols 0 and 1 do not state their number.
+        is_default = contents.protocol == 2
+        protocol = f"pickle protocol {max(contents.protocol, 1)}"
+        refused.append("pickle opcodes that it does not know" if is_default else protocol)
+    return refused

@@ -1,21 +1,43 @@
-"""The answer to "is it whole?", for one file."""
+"""`verify`: whether a file, a sharded folder, or each checkpoint under a folder is whole."""
 
 import os
+import re
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from suresave import phrasing
-from suresave.errors import BadFileError, Cause
-from suresave.formats.archive_reader import STORAGE_PREFIX
+from suresave.errors import BadFileError, Cause, TruncatedFileError
+from suresave.formats import legacy
+from suresave.formats.dcp_metadata import Shard
+from suresave.formats.identify import HEAD_BYTES, identify, is_torch_archive
+from suresave.formats.layouts import RULES, Folder
+from suresave.repair import shard_scan
 from suresave.repair.checksums import Stages, no_progress
-from suresave.repair.survey import Problem, Survey
-from suresave.repair.surveying import check_survey, open_survey, problem_of
+from suresave.repair.damage import Damage, Problem, Scan, problem_of, problems_of
+from suresave.repair.file_scan import check_data, open_scan
+from suresave.repair.shard_scan import OPAQUE, SHARDED_FORMAT, examine, open_folder
+from suresave.repair.shard_state import tree_of
+from suresave.storage import failed_saves
+from suresave.storage.reading import Reader
 
 Status = Literal["ok", "unverified", "damaged", "unreadable"]
 
 _DAMAGE_CAUSES: tuple[Cause, ...] = (
     "truncated-file", "corrupt-file", "hollow-tensor", "incomplete-directory",
 )  # fmt: skip
+_OPAQUE_REMARK = "Its shards are compressed or not torch archives. Only their sizes are checked."
+_FOLDER_FORMAT = "directory"
+
+# A file with such a name is meant as a checkpoint, whatever it holds. Others count by content.
+_CHECKPOINT_NAME = re.compile(
+    r".*\.(pt|pth|ckpt|safetensors|pth\.tar)"
+    r"|(.*_model.*|optimizer.*|scheduler.*|training_args)\.bin"
+    r"|random_states_\d+\.pkl",
+    re.IGNORECASE | re.DOTALL,
+)
+_NOT_TORCH_NAME = re.compile(r"openvino_.*")
 
 
 @dataclass(frozen=True)
@@ -40,33 +62,113 @@ class Verdict:
 
 def verify_file(path: str, stages: Stages = no_progress) -> Verdict:
     try:
-        with open_survey(path) as survey:
+        with open_scan(path) as scan:
             try:
-                check_survey(survey, stages(os.path.basename(path), survey.reader.nbytes))
+                check_data(scan, stages(os.path.basename(path), scan.reader.nbytes))
             except BadFileError as error:  # it shrank
-                survey.refuse(error)
+                scan.refuse(error)
     except OSError as error:
         return Verdict.failing(path, None, [problem_of(error)])
-    if problems := problems_of(survey):
-        can_salvage = survey.pickle is not None and survey.format != "torchscript"
-        return replace(Verdict.failing(path, survey.format, problems), can_salvage=can_salvage)
-    if survey.format == "zip" and path.endswith(".safetensors"):
+    if problems := problems_of(scan):
+        can_salvage = scan.pickle is not None and scan.format != "torchscript"
+        return replace(Verdict.failing(path, scan.format, problems), can_salvage=can_salvage)
+    if scan.format == "zip" and path.endswith(".safetensors"):
         text = "It is a whole torch archive, but loaders take this name for safetensors. Rename it."
-        return Verdict.failing(path, survey.format, [Problem("not-a-checkpoint", text)])
-    checked = survey.format in ("zip", "torchscript") and survey.has_all_checksums
-    return Verdict(path, survey.format, "ok" if checked else "unverified", None, survey.remarks)
+        return Verdict.failing(path, scan.format, [Problem("not-a-checkpoint", text)])
+    checked = scan.format in ("zip", "torchscript") and scan.has_all_checksums
+    return Verdict(path, scan.format, "ok" if checked else "unverified", None, scan.remarks)
 
 
-def problems_of(survey: Survey) -> list[Problem]:
-    """Those of the whole file, and then one for each damaged tensor."""
-    problems = list(survey.problems)
-    named: set[str] = set()
-    for entry in survey.entries:
-        if damage := survey.damage_of(entry.tensor):
-            problems.append(Problem(damage.cause, f"{entry.key} {damage.label}."))
-            named.update(STORAGE_PREFIX + view.storage.key for view in entry.tensor.views)
-    for name, damage in survey.damage.items():
-        if name not in named:
-            shown = phrasing.printable(name[:200])
-            problems.append(Problem(damage.cause, f"The record {shown} {damage.label}."))
-    return problems
+def verify_shards(path: str, stages: Stages = no_progress) -> Verdict:
+    with open_folder(path) as folder:
+        if (tree := tree_of(folder)) is None:
+            return Verdict.failing(path, SHARDED_FORMAT, folder.problems)
+        shards = [shard for item in folder.items for shard in item.shards]
+        name = os.path.basename(os.path.abspath(path))
+        progress = stages(name, sum(shard.nbytes for shard in shards))
+        damaged: dict[str, list[tuple[Shard, Damage]]] = defaultdict(list)
+        is_checked, is_opaque = True, False
+        for shard, found in examine(folder, shards, progress, direct=True):
+            if isinstance(found, Scan):
+                is_checked = is_checked and found.has_all_checksums
+            elif found is OPAQUE:
+                is_checked, is_opaque = False, True
+            else:
+                damaged[shard.name].append((shard, found))
+        if problems := tree.all_problems(folder, damaged):
+            return Verdict.failing(path, SHARDED_FORMAT, problems)
+    remarks = [_OPAQUE_REMARK] if is_opaque else []
+    return Verdict(path, SHARDED_FORMAT, "ok" if is_checked else "unverified", None, remarks)
+
+
+def verify_path(path: str, stages: Stages = no_progress) -> Iterator[Verdict]:
+    for found in find_checkpoints(path):
+        if isinstance(found, Verdict):
+            yield found
+        else:
+            yield (verify_shards if os.path.isdir(found) else verify_file)(found, stages)
+
+
+def find_checkpoints(path: str) -> list[str | Verdict]:
+    """The files and sharded folders under `path`, and a verdict for each incomplete folder."""
+    if problem := shard_scan.unfinished(path):
+        return [Verdict.failing(path, None, [problem])]
+    if not os.path.isdir(path):
+        return [path]
+    nothing = Problem("not-a-checkpoint", "It is a folder without checkpoints.")
+    return list(_under(path)) or [Verdict.failing(path, _FOLDER_FORMAT, [nothing])]
+
+
+def _problems_of(folder: Folder) -> list[Problem]:
+    return [Problem("incomplete-directory", text) for rule in RULES for text in rule(folder)]
+
+
+def _under(top: str) -> Iterator[str | Verdict]:
+    waiting = [top]
+    while waiting:
+        path = waiting.pop()
+        try:
+            with os.scandir(path) as listing:
+                # Hidden ones are caches, and the temporary files of saves under way.
+                entries = [entry for entry in listing if not entry.name.startswith(".")]
+            failed = failed_saves.found_in(path)  # which say that they are no checkpoints
+            entries = [entry for entry in entries if entry.path not in failed]
+        except OSError as error:
+            yield Verdict.failing(path, _FOLDER_FORMAT, [problem_of(error)])
+            continue
+        entries.sort(key=lambda entry: _natural_order(entry.name))
+        if shard_scan.is_sharded(path):
+            yield path
+            entries = [entry for entry in entries if not shard_scan.is_part(entry.name)]
+        elif problems := _problems_of(Folder(path, frozenset(entry.name for entry in entries))):
+            yield Verdict.failing(path, _FOLDER_FORMAT, problems)
+        # A link to a folder may lead anywhere, such as to a data set.
+        waiting += [
+            entry.path for entry in reversed(entries) if entry.is_dir(follow_symlinks=False)
+        ]
+        yield from (entry.path for entry in entries if _is_checkpoint(entry.path))
+
+
+def _natural_order(name: str) -> list[int | str]:
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _is_checkpoint(path: str) -> bool:
+    name = os.path.basename(path)
+    if _CHECKPOINT_NAME.fullmatch(name) and not _NOT_TORCH_NAME.fullmatch(name):
+        return not os.path.isdir(path)
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            reader = Reader(file)
+            head = reader.read(0, HEAD_BYTES)
+            if (kind := identify(head, reader.nbytes)) == "tar":
+                legacy.check_tar_members(reader)
+    except TruncatedFileError:
+        return len(head) > tarfile.BLOCKSIZE  # else too little is left to tell what it was
+    except (OSError, BadFileError):
+        return False
+    if kind == "safetensors":
+        return head[8:10] == b'{"'  # raw data may start with a small number and a brace by chance
+    return kind != "zip" or is_torch_archive(head)

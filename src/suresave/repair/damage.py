@@ -1,13 +1,17 @@
-"""What is known about one file: what it should hold, where that lies, and what is wrong."""
+"""What a scan knows about one file: what it should hold, where that lies, and what is wrong."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from suresave.errors import BadFileError, Cause
+from suresave import phrasing
+from suresave.errors import SUMMARIES, BadFileError, Cause, CheckpointError, in_context
 from suresave.formats.archive_reader import STORAGE_PREFIX, Span
 from suresave.formats.pickle_reader import Pickle
 from suresave.formats.pickled_tensors import Entry, Tensor, outline
-from suresave.storage.reading import Reader
+from suresave.storage import faults
+from suresave.storage.reading import Reader, require_unchanged
 
 FileFormat = Literal["zip", "torchscript", "legacy", "safetensors", "tar"]
 
@@ -35,11 +39,11 @@ NEVER_FILLED = Damage("hollow-tensor", "is a hole that skip_data left and nothin
 
 
 @dataclass
-class Survey:
+class Scan:
     """Every format is told in an archive's terms: the storage with key K is the record data/K."""
 
     reader: Reader
-    modified_ns: int = 0  # when the survey began
+    modified_ns: int = 0  # when the scan began
     format: FileFormat | None = None
     pickle: Pickle | None = None  # None where the file does not tell what it should hold
     entries: list[Entry] = field(default_factory=list)
@@ -58,7 +62,10 @@ class Survey:
         self.pickle = pickle
 
     def refuse(self, error: BadFileError) -> None:
-        self.problems.append(Problem(error.cause, str(error)))
+        self.problems.append(problem_of(error))
+
+    def require_unchanged(self) -> None:
+        require_unchanged(self.reader, self.reader.nbytes, self.modified_ns)
 
     def expected_sizes(self) -> dict[str, int]:
         """Of each storage's record, by name."""
@@ -82,3 +89,44 @@ class Survey:
         """Whether a checksum covers all of its data."""
         spans = (self.spans.get(STORAGE_PREFIX + view.storage.key) for view in tensor.views)
         return all(span.record.crc is not None for span in spans if span and span.record.nbytes)
+
+
+def problem_of(error: BadFileError | OSError) -> Problem:
+    if isinstance(error, BadFileError):
+        return Problem(error.cause, str(error))
+    return Problem(faults.cause_of(error), f"{error.strerror or error}.")
+
+
+def problems_of(scan: Scan) -> list[Problem]:
+    """Those of the whole file, and then one for each damaged tensor."""
+    problems = list(scan.problems)
+    named: set[str] = set()
+    for entry in scan.entries:
+        if damage := scan.damage_of(entry.tensor):
+            problems.append(Problem(damage.cause, f"{entry.key} {damage.label}."))
+            named.update(STORAGE_PREFIX + view.storage.key for view in entry.tensor.views)
+    for name, damage in scan.damage.items():
+        if name not in named:
+            shown = phrasing.printable(name[:200])
+            problems.append(Problem(damage.cause, f"The record {shown} {damage.label}."))
+    return problems
+
+
+def refusal(verb: str, path: str, problems: list[Problem]) -> CheckpointError:
+    cause = problems[0].cause
+    headline = f"Cannot {verb} {phrasing.printable(path)}: {SUMMARIES[cause]}."
+    texts = [problem.text for problem in problems[:3]]
+    return in_context(BadFileError(cause, "\n".join(texts)), headline)
+
+
+@contextmanager
+def refusing(verb: str, path: str) -> Iterator[None]:
+    """Turns a fault of the file, or of the system, into the command's refusal."""
+    try:
+        yield
+    except (BadFileError, OSError) as error:
+        raise refusal(verb, path, [problem_of(error)]) from error
+
+
+class WrongRequest(Exception):
+    """The arguments do not go together."""

@@ -1,4 +1,4 @@
-"""Surveys a sharded folder, a Checkpointer's or stock DCP's: its metadata, files and shards."""
+"""Scans a sharded folder, a Checkpointer's or stock DCP's: its metadata, files and shards."""
 
 import itertools
 import os
@@ -17,16 +17,23 @@ from suresave.formats.dcp_metadata import Item, Shard
 from suresave.formats.labels import FRAME_FILE, LABEL_FILE, OWN_KEY
 from suresave.formats.pickle_nodes import Node
 from suresave.repair.checksums import Progress
-from suresave.repair.survey import BAD_FRAME, CUT_SHORT, MISSING, Damage, Problem, Survey
-from suresave.repair.surveying import (
-    check_spans,
-    check_survey,
-    open_survey,
+from suresave.repair.damage import (
+    BAD_FRAME,
+    CUT_SHORT,
+    MISSING,
+    Damage,
+    Problem,
+    Scan,
     problem_of,
-    take_survey,
+    problems_of,
+)
+from suresave.repair.file_scan import (
+    check_data,
+    check_spans,
+    open_scan,
+    scan_file,
     without_cycle_collection,
 )
-from suresave.repair.verdicts import problems_of
 from suresave.storage import temporary_files
 from suresave.storage.reading import Extent, ReopeningReader
 
@@ -50,7 +57,7 @@ class ShardedFolder:
     )  # of shards, where they can be read
     unreadable: dict[str, Damage] = field(default_factory=dict)  # the other such files
     uncovered: set[str] = field(default_factory=set)  # items for which shards are not even listed
-    frame: Survey | None = None  # of a Checkpointer's folder
+    frame: Scan | None = None  # of a Checkpointer's folder
     label: bytes | None = None
     is_raw: bool = False
     problems: list[Problem] = field(default_factory=list)  # of the folder as a whole
@@ -98,9 +105,7 @@ def open_folder(path: str) -> Iterator[ShardedFolder]:
     with ExitStack() as stack, without_cycle_collection():
         try:
             _describe(folder, stack)
-        except BadFileError as error:
-            folder.problems.append(Problem(error.cause, str(error)))
-        except OSError as error:
+        except (BadFileError, OSError) as error:
             folder.problems.append(problem_of(error))
         yield folder
 
@@ -141,9 +146,7 @@ def _metadata_files(names: Collection[str]) -> list[str]:
 def _naming(name: str) -> Iterator[None]:
     try:
         yield
-    except BadFileError as error:
-        raise BadFileError(error.cause, f"{name}: {error}") from None
-    except OSError as error:
+    except (BadFileError, OSError) as error:
         problem = problem_of(error)
         raise BadFileError(problem.cause, f"{name}: {problem.text}") from None
 
@@ -156,13 +159,13 @@ def _read_label(folder: ShardedFolder) -> None:
     except labels.NewerRelease:
         raise
     except BadFileError as error:  # no resume takes it, but its contents are known all the same
-        folder.problems.append(Problem(error.cause, str(error)))
+        folder.problems.append(problem_of(error))
 
 
-def _read_frame(path: str, stack: ExitStack) -> Survey:
+def _read_frame(path: str, stack: ExitStack) -> Scan:
     with _naming(FRAME_FILE):
-        frame = stack.enter_context(open_survey(os.path.join(path, FRAME_FILE), direct=False))
-        check_survey(frame)
+        frame = stack.enter_context(open_scan(os.path.join(path, FRAME_FILE), direct=False))
+        check_data(frame)
         if problems := problems_of(frame):
             raise BadFileError(*problems[0])
         if frame.format != "zip" or not _is_stored(frame) or not own_part(frame):
@@ -170,7 +173,7 @@ def _read_frame(path: str, stack: ExitStack) -> Survey:
     return frame
 
 
-def own_part(frame: Survey) -> dict[str, Node]:
+def own_part(frame: Scan) -> dict[str, Node]:
     assert frame.pickle is not None
     return pickle_nodes.by_name(pickle_nodes.by_name(frame.pickle.root).get(OWN_KEY))
 
@@ -228,8 +231,8 @@ def examine(
     progress: Progress | None = None,
     *,
     direct: bool = False,
-) -> Iterator[tuple[Shard, Survey | Damage]]:
-    """Checks every checksum in the shards, a file at a time. A survey is of a whole shard."""
+) -> Iterator[tuple[Shard, Scan | Damage]]:
+    """Checks every checksum in the shards, a file at a time. A scan is of a whole shard."""
     for name, group in itertools.groupby(sorted(shards, key=_place), lambda shard: shard.file):
         found = {shard: _obstacle(folder, shard) for shard in group}
         readable = [shard for shard, damage in found.items() if damage is None]
@@ -253,39 +256,39 @@ def _obstacle(folder: ShardedFolder, shard: Shard) -> Damage | None:
 
 def _examine_file(
     file: ReopeningReader, shards: list[Shard], progress: Progress | None, direct: bool
-) -> list[Survey | Damage]:
+) -> list[Scan | Damage]:
     with file.held(direct=direct) as reader:
-        surveys = [take_survey(Extent(file, s.offset, s.nbytes).as_reader()) for s in shards]
+        scans = [scan_file(Extent(file, s.offset, s.nbytes).as_reader()) for s in shards]
         # All of a file's records are checked in one sweep, however small each shard is.
         spans = [
             Span(span.record._replace(name=f"{number}/{name}"), shard.offset + span.offset)
-            for number, (shard, survey) in enumerate(zip(shards, surveys, strict=True))
-            if not survey.problems and _is_stored(survey)
-            for name, span in survey.spans.items()
+            for number, (shard, scan) in enumerate(zip(shards, scans, strict=True))
+            if not scan.problems and _is_stored(scan)
+            for name, span in scan.spans.items()
         ]
         for place, damage in check_spans(reader, spans, progress).items():
             number, _, name = place.partition("/")
-            surveys[int(number)].damage[name] = damage
-    return [_damage_of(*pair) or pair[1] for pair in zip(shards, surveys, strict=True)]
+            scans[int(number)].damage[name] = damage
+    return [_damage_of(*pair) or pair[1] for pair in zip(shards, scans, strict=True)]
 
 
-def _is_stored(survey: Survey) -> bool:
-    return all(span.record.method == zipspec.STORED for span in survey.spans.values())
+def _is_stored(scan: Scan) -> bool:
+    return all(span.record.method == zipspec.STORED for span in scan.spans.values())
 
 
-def _damage_of(shard: Shard, survey: Survey) -> Damage | None:
-    if survey.problems or survey.format != "zip" or survey.pickle is None:
+def _damage_of(shard: Shard, scan: Scan) -> Damage | None:
+    if scan.problems or scan.format != "zip" or scan.pickle is None:
         return BAD_FRAME
-    of_tensors = (survey.damage_of(entry.tensor) for entry in survey.entries)
-    if damage := next(filter(None, itertools.chain(of_tensors, survey.damage.values())), None):
+    of_tensors = (scan.damage_of(entry.tensor) for entry in scan.entries)
+    if damage := next(filter(None, itertools.chain(of_tensors, scan.damage.values())), None):
         return damage
     if shard.dtype is not None:
-        if not survey.entries or survey.entries[0].node is not survey.pickle.root:
+        if not scan.entries or scan.entries[0].node is not scan.pickle.root:
             return _OTHER_TENSOR
-        tensor = survey.entries[0].tensor
+        tensor = scan.entries[0].tensor
         is_dense = len(tensor.views) == 1 and tensor.views[0].strides is not None
         # DCP flattens an empty shard, and only a dense tensor's pickle is sure to give its shape.
         is_alike = (tensor.dtype, tensor.shape) == (shard.dtype, shard.sizes)
         if is_dense and not is_alike and not (0 in shard.sizes and 0 in tensor.shape):
             return _OTHER_TENSOR
-    return None if _is_stored(survey) else OPAQUE
+    return None if _is_stored(scan) else OPAQUE

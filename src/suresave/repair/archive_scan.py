@@ -1,4 +1,4 @@
-"""Surveys a torch archive: by its directory where that is sound, else by its local headers."""
+"""Scans a torch archive: by its directory where that is sound, else by its local headers."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ from suresave.formats.archive_reader import (
 from suresave.formats.labels import LABEL_RECORD
 from suresave.formats.pickle_reader import Pickle, read_pickle
 from suresave.repair.checksums import crc_of, faults_in, is_intact
-from suresave.repair.survey import (
+from suresave.repair.damage import (
     BAD_FRAME,
     CUT_SHORT,
     FREED,
@@ -28,7 +28,7 @@ from suresave.repair.survey import (
     WRONG_SIZE,
     Damage,
     Problem,
-    Survey,
+    Scan,
 )
 from suresave.storage.reading import Extent
 
@@ -42,53 +42,53 @@ _NEWEST_VERSION = 10
 _LONGEST_SETTING_BYTES = 64
 
 
-def survey_archive(survey: Survey) -> None:
+def scan_archive(scan: Scan) -> None:
     try:
-        archive = Archive(survey.reader)
+        archive = Archive(scan.reader)
     except BadFileError as error:
         if error.cause == "file-too-large":
             raise
-        survey.refuse(error)
-        _survey_by_headers(survey)
+        scan.refuse(error)
+        _scan_by_headers(scan)
     else:
-        _survey_by_directory(survey, archive)
-    if span := survey.spans.get("byteorder"):
+        _scan_by_directory(scan, archive)
+    if span := scan.spans.get("byteorder"):
         by_length = b"big" if span.record.nbytes == len(b"big") else b"little"
-        survey.byteorder = _small_record(survey, "byteorder", _LONGEST_SETTING_BYTES) or by_length
-    survey.manifest = _small_record(survey, manifest.RECORD_NAME, limits.JSON_BYTES)
-    if survey.manifest and manifest.is_from_a_later_release(survey.manifest):
-        survey.remarks.append(
+        scan.byteorder = _small_record(scan, "byteorder", _LONGEST_SETTING_BYTES) or by_length
+    scan.manifest = _small_record(scan, manifest.RECORD_NAME, limits.JSON_BYTES)
+    if scan.manifest and manifest.is_from_a_later_release(scan.manifest):
+        scan.remarks.append(
             "A later release of suresave wrote it. Upgrade suresave to see all that it left out."
         )
-    survey.label = _small_record(survey, LABEL_RECORD, limits.JSON_BYTES)
-    if survey.byteorder not in (b"little", b"big"):
-        survey.pickle = None  # without it, no tensor's bytes mean anything
+    scan.label = _small_record(scan, LABEL_RECORD, limits.JSON_BYTES)
+    if scan.byteorder not in (b"little", b"big"):
+        scan.pickle = None  # without it, no tensor's bytes mean anything
         raise BadFileError("corrupt-file", "It does not say in which byte order its data is.")
 
 
-def look_again(survey: Survey) -> None:
+def find_misframed(scan: Scan) -> None:
     """Clear the damage of each storage whose data is whole, with only its framing damaged."""
-    sizes = survey.expected_sizes()
-    _clear_empty(survey, sizes)
+    sizes = scan.expected_sizes()
+    _clear_empty(scan, sizes)
     wanted = {
         name: sizes[name]
-        for name, damage in survey.damage.items()
+        for name, damage in scan.damage.items()
         if name in sizes and damage.cause != "hollow-tensor"
     }
-    if not wanted or survey.format != "zip":
+    if not wanted or scan.format != "zip":
         return
     try:
-        archive = Archive(survey.reader)
+        archive = Archive(scan.reader)
     except BadFileError:
-        return  # the survey has been by headers already
+        return  # the scan has been by headers already
     for spans in _other_places(archive, wanted, sizes):
-        fresh = [span for span in spans if span.record.name in survey.damage]
-        fresh = [span for span in fresh if span != survey.spans.get(span.record.name)]
-        faults = faults_in(survey.reader, fresh)
+        fresh = [span for span in spans if span.record.name in scan.damage]
+        fresh = [span for span in fresh if span != scan.spans.get(span.record.name)]
+        faults = faults_in(scan.reader, fresh)
         for span in fresh:
             if span.record.name not in faults:
-                survey.spans[span.record.name] = span
-                del survey.damage[span.record.name]
+                scan.spans[span.record.name] = span
+                del scan.damage[span.record.name]
 
 
 def _other_places(
@@ -115,50 +115,50 @@ def _other_places(
     )
 
 
-def _survey_by_directory(survey: Survey, archive: Archive) -> None:
+def _scan_by_directory(scan: Scan, archive: Archive) -> None:
     if archive.is_torchscript:
-        survey.format = "torchscript"
+        scan.format = "torchscript"
     for name, record in archive.records.items():
         try:
-            survey.spans[name] = archive.span(record)
+            scan.spans[name] = archive.span(record)
         except DamagedRecord:
-            survey.damage[name] = BAD_FRAME
+            scan.damage[name] = BAD_FRAME
     if "model.json" in archive.records and PICKLE_NAME not in archive.records:
-        survey.remarks.append("It is TorchScript from 2019, whose tensors are not listed.")
+        scan.remarks.append("It is TorchScript from 2019, whose tensors are not listed.")
         return
-    contents = _pickle_by_directory(survey, archive)
-    survey.describe(contents)
+    contents = _pickle_by_directory(scan, archive)
+    scan.describe(contents)
     # An interrupted save leaves out the last records. Any other gap is a damaged name.
-    sizes = survey.expected_sizes()
+    sizes = scan.expected_sizes()
     strays = any(name.startswith(STORAGE_PREFIX) and name not in sizes for name in archive.records)
-    _compare(survey, sizes, BAD_FRAME if strays or archive.outsiders else MISSING)
-    if MISSING in survey.damage.values():
-        survey.problems.append(
+    _compare(scan, sizes, BAD_FRAME if strays or archive.outsiders else MISSING)
+    if MISSING in scan.damage.values():
+        scan.problems.append(
             Problem(
                 "truncated-file",
                 "It is a valid ZIP file that lacks some of its tensors. torch.save leaves that "
                 "when Ctrl+C or an error interrupts it.",
             )
         )
-    if (span := survey.spans.get(_CONSTANTS_NAME)) and is_intact(survey.reader, span):
-        constants = _read_pickle(survey, span).storages
-        _compare(survey, {f"constants/{key}": s.nbytes for key, s in constants.items()}, MISSING)
-    _check_housekeeping(survey, archive)
-    _check_what_follows(survey, archive)
-    _remark_on_mmap(survey)
+    if (span := scan.spans.get(_CONSTANTS_NAME)) and is_intact(scan.reader, span):
+        constants = _read_pickle(scan, span).storages
+        _compare(scan, {f"constants/{key}": s.nbytes for key, s in constants.items()}, MISSING)
+    _check_housekeeping(scan, archive)
+    _check_what_follows(scan, archive)
+    _remark_on_mmap(scan)
 
 
-def _pickle_by_directory(survey: Survey, archive: Archive) -> Pickle:
-    span = survey.spans.get(PICKLE_NAME)
-    if span and is_intact(survey.reader, span):
-        return _read_pickle(survey, span)
+def _pickle_by_directory(scan: Scan, archive: Archive) -> Pickle:
+    span = scan.spans.get(PICKLE_NAME)
+    if span and is_intact(scan.reader, span):
+        return _read_pickle(scan, span)
     for other in itertools.chain.from_iterable(_other_places(archive, {PICKLE_NAME: None}, {})):
-        if is_intact(survey.reader, other):
-            survey.damage[PICKLE_NAME] = BAD_FRAME
-            return _read_pickle(survey, other)
+        if is_intact(scan.reader, other):
+            scan.damage[PICKLE_NAME] = BAD_FRAME
+            return _read_pickle(scan, other)
     if PICKLE_NAME in archive.records:
-        survey.spans.pop(PICKLE_NAME, None)
-        survey.damage.pop(PICKLE_NAME, None)
+        scan.spans.pop(PICKLE_NAME, None)
+        scan.damage.pop(PICKLE_NAME, None)
         raise _damaged_pickle()
     if archive.records and archive.records.keys() <= _HOUSEKEEPING:
         raise TruncatedFileError(
@@ -169,41 +169,41 @@ def _pickle_by_directory(survey: Survey, archive: Archive) -> Pickle:
     raise BadFileError("not-a-checkpoint", f"It is a ZIP file of other things: {names or 'none'}.")
 
 
-def _survey_by_headers(survey: Survey) -> None:
-    walk = Walk(survey.reader)
+def _scan_by_headers(scan: Scan) -> None:
+    walk = Walk(scan.reader)
     found = walk.first(PICKLE_NAME)
     starts_with_pickle = found is not None and not found.record.header_offset
     if not starts_with_pickle and any(map(_TORCHSCRIPT_NAME.match, walk.all({}))):
-        survey.format = "torchscript"
+        scan.format = "torchscript"
     if found is None:
         return
     span = Span(found.record, found.data_offset)
-    if not is_intact(survey.reader, span):
+    if not is_intact(scan.reader, span):
         raise _damaged_pickle()
-    contents = _read_pickle(survey, span)
+    contents = _read_pickle(scan, span)
     # With no descriptor there is no checksum. That is to be expected only at the end of the file.
     if not found.complete and span.record.nbytes - contents.nbytes >= zipspec.DESCRIPTOR64.size:
-        trailer = survey.reader.read(span.offset + contents.nbytes, 8)
-        crc = crc_of(survey.reader, Span.unchecked(PICKLE_NAME, span.offset, contents.nbytes))
+        trailer = scan.reader.read(span.offset + contents.nbytes, 8)
+        crc = crc_of(scan.reader, Span.unchecked(PICKLE_NAME, span.offset, contents.nbytes))
         if trailer[4:] != crc.to_bytes(4, "little"):
             raise _damaged_pickle()
-    survey.describe(contents)
-    sizes = survey.expected_sizes()
+    scan.describe(contents)
+    sizes = scan.expected_sizes()
     for name, found in walk.all(sizes | {PICKLE_NAME: contents.nbytes}).items():
         if found.complete:
-            survey.spans[name] = Span(found.record, found.data_offset)
+            scan.spans[name] = Span(found.record, found.data_offset)
         elif sizes.get(name):
-            survey.damage[name] = CUT_SHORT
-    was_cut = survey.problems[0].cause == "truncated-file"
-    _compare(survey, sizes, MISSING if was_cut else BAD_FRAME)
-    _clear_empty(survey, sizes)
+            scan.damage[name] = CUT_SHORT
+    was_cut = scan.problems[0].cause == "truncated-file"
+    _compare(scan, sizes, MISSING if was_cut else BAD_FRAME)
+    _clear_empty(scan, sizes)
 
 
-def _clear_empty(survey: Survey, sizes: dict[str, int]) -> None:
+def _clear_empty(scan: Scan, sizes: dict[str, int]) -> None:
     """The pickle alone tells all about an empty storage."""
     for name, nbytes in sizes.items():
         if not nbytes:
-            survey.damage.pop(name, None)
+            scan.damage.pop(name, None)
 
 
 def _damaged_pickle() -> BadFileError:
@@ -214,40 +214,40 @@ def _damaged_pickle() -> BadFileError:
     )
 
 
-def _read_pickle(survey: Survey, span: Span) -> Pickle:
+def _read_pickle(scan: Scan, span: Span) -> Pickle:
     record = span.record
     if record.method == zipspec.STORED:
-        extent = Extent(survey.reader, span.offset, record.nbytes)
+        extent = Extent(scan.reader, span.offset, record.nbytes)
     elif record.nbytes > limits.METADATA_BYTES:
         raise limits.exceeded(limits.METADATA_BYTES, "bytes in a compressed pickle")
     else:
-        extent = Extent.of(b"".join(blocks_of(survey.reader, span)))
+        extent = Extent.of(b"".join(blocks_of(scan.reader, span)))
     try:
         return read_pickle(extent)
     except TruncatedFileError:
-        if record.end_offset < survey.reader.nbytes:  # the file goes on, so a length is wrong
+        if record.end_offset < scan.reader.nbytes:  # the file goes on, so a length is wrong
             raise _damaged_pickle() from None
         raise
 
 
-def _compare(survey: Survey, sizes: dict[str, int], absent: Damage) -> None:
+def _compare(scan: Scan, sizes: dict[str, int], absent: Damage) -> None:
     for name, nbytes in sizes.items():
-        if (span := survey.spans.get(name)) is None:
-            survey.damage.setdefault(name, absent)
+        if (span := scan.spans.get(name)) is None:
+            scan.damage.setdefault(name, absent)
         elif span.record.nbytes != nbytes:
-            survey.damage[name] = WRONG_SIZE if span.record.nbytes else FREED
+            scan.damage[name] = WRONG_SIZE if span.record.nbytes else FREED
 
 
-def _small_record(survey: Survey, name: str, most_bytes: int) -> bytes | None:
-    span = survey.spans.get(name)
-    if span is None or span.record.nbytes > most_bytes or not is_intact(survey.reader, span):
+def _small_record(scan: Scan, name: str, most_bytes: int) -> bytes | None:
+    span = scan.spans.get(name)
+    if span is None or span.record.nbytes > most_bytes or not is_intact(scan.reader, span):
         return None
-    return b"".join(blocks_of(survey.reader, span))
+    return b"".join(blocks_of(scan.reader, span))
 
 
-def _check_housekeeping(survey: Survey, archive: Archive) -> None:
+def _check_housekeeping(scan: Scan, archive: Archive) -> None:
     def complain(text: str) -> None:
-        survey.problems.append(Problem("corrupt-file", text))
+        scan.problems.append(Problem("corrupt-file", text))
 
     if any("\N{REPLACEMENT CHARACTER}" in name for name in archive.records):
         complain("The name of one of its records is damaged.")
@@ -256,11 +256,11 @@ def _check_housekeeping(survey: Survey, archive: Archive) -> None:
         complain(f"torch refuses an archive with records outside its top folder: {names}.")
     elif not (name := next((name for name in _VERSION_NAMES if name in archive.records), None)):
         complain("It lacks the version record, without which torch refuses it.")
-    elif (version := _small_record(survey, name, _LONGEST_SETTING_BYTES)) is not None:
+    elif (version := _small_record(scan, name, _LONGEST_SETTING_BYTES)) is not None:
         number = int(version) if version.strip().isdigit() else 0
         if not 1 <= number <= _NEWEST_VERSION:
             complain("Its version record holds no version that torch reads.")
-    alignment = _small_record(survey, ".storage_alignment", _LONGEST_SETTING_BYTES)
+    alignment = _small_record(scan, ".storage_alignment", _LONGEST_SETTING_BYTES)
     if alignment is not None and not alignment.strip().isdigit():
         complain("Its record of the storages' alignment holds no number, so torch refuses it.")
     has_code = any(name.startswith("code/") for name in archive.records)
@@ -270,36 +270,34 @@ def _check_housekeeping(survey: Survey, archive: Archive) -> None:
         )
 
 
-def _check_what_follows(survey: Survey, archive: Archive) -> None:
+def _check_what_follows(scan: Scan, archive: Archive) -> None:
     """torch goes by the last end record that it finds, whether or not that fits the file."""
-    if not (rest := survey.reader.read(archive.nbytes, survey.reader.nbytes)):
+    if not (rest := scan.reader.read(archive.nbytes, scan.reader.nbytes)):
         return
-    survey.trailing_bytes = len(rest)
+    scan.trailing_bytes = len(rest)
     if 0 <= rest.find(zipspec.END_SIGNATURE) <= len(rest) - zipspec.END.size:
         text = (
             f"Another archive's end follows its own, {phrasing.size(len(rest))} later, as when two "
             "saves go into one file. torch.load fails on that, or reads only the first."
         )
-        survey.problems.append(Problem("corrupt-file", text))
+        scan.problems.append(Problem("corrupt-file", text))
     else:
-        survey.remarks.append(
-            f"It has {phrasing.size(len(rest))} after its end, which torch skips."
-        )
+        scan.remarks.append(f"It has {phrasing.size(len(rest))} after its end, which torch skips.")
 
 
-def _remark_on_mmap(survey: Survey) -> None:
-    spans = [survey.spans[name] for name in survey.expected_sizes() if name in survey.spans]
+def _remark_on_mmap(scan: Scan) -> None:
+    spans = [scan.spans[name] for name in scan.expected_sizes() if name in scan.spans]
     if any(span.record.method != zipspec.STORED for span in spans):
-        survey.remarks.append(
+        scan.remarks.append(
             "Its tensors are compressed, so torch.load(mmap=True) would return wrong values. "
             "`suresave salvage` writes a copy without that fault."
         )
-    elif ".format_version" in survey.spans and not survey.damage:
-        alignment = _small_record(survey, ".storage_alignment", _LONGEST_SETTING_BYTES) or b"64"
+    elif ".format_version" in scan.spans and not scan.damage:
+        alignment = _small_record(scan, ".storage_alignment", _LONGEST_SETTING_BYTES) or b"64"
         if not (
             alignment.isdigit() and int(alignment) and _lie_as_torch_puts(spans, int(alignment))
         ):
-            survey.remarks.append(
+            scan.remarks.append(
                 "It has been repacked, so a load with calculate_storage_offsets=True would return "
                 "wrong values. `suresave salvage` writes a copy without that fault."
             )

@@ -11,8 +11,8 @@ from suresave.formats.dcp_metadata import Item, Shard
 from suresave.formats.labels import FRAME_FILE, OWN_KEY
 from suresave.formats.pickle_nodes import Dict, Global, Instance, Node, Slot, Storage, is_count
 from suresave.formats.pickled_tensors import dense_tensor, new_storage
-from suresave.repair.shard_folders import ShardedFolder, examine, own_part
-from suresave.repair.survey import Damage, Problem, Survey
+from suresave.repair.damage import Damage, Problem, Scan, problem_of
+from suresave.repair.shard_scan import ShardedFolder, examine, own_part
 
 _ONLY_OF_A_FRAME = ("tensors", "metadata_crc")
 _LOST_VALUE = Global("unreadable", "value")
@@ -27,19 +27,19 @@ class Tree:
     items: dict[int, Item] = field(default_factory=dict)  # by the id of the node that stands for it
     keys: dict[str, str] = field(default_factory=dict)  # each item's key path, by its name
     lost: dict[str, list[tuple[Shard, Damage]]] = field(default_factory=dict)  # other values
-    surveys: list[Survey] = field(default_factory=list)  # of the pickles that are part of it
-    # The survey that has each of those pickles' storages, and its key there, by its key here.
-    origins: dict[str, tuple[Survey, str]] = field(default_factory=dict)
+    scans: list[Scan] = field(default_factory=list)  # of the pickles that are part of it
+    # The scan that has each of those pickles' storages, and its key there, by its key here.
+    origins: dict[str, tuple[Scan, str]] = field(default_factory=dict)
 
-    def adopt(self, survey: Survey) -> Node:
+    def adopt(self, scan: Scan) -> Node:
         """The root of another pickle, with its storages under keys that no other one has."""
-        assert survey.pickle is not None
-        for node in pickle_nodes.reachable(survey.pickle.root):
+        assert scan.pickle is not None
+        for node in pickle_nodes.reachable(scan.pickle.root):
             if type(node) is Storage:
-                key = f"{len(self.surveys)}/{node.key}"
-                self.origins[key], node.key = (survey, node.key), key
-        self.surveys.append(survey)
-        return survey.pickle.root
+                key = f"{len(self.scans)}/{node.key}"
+                self.origins[key], node.key = (scan, node.key), key
+        self.scans.append(scan)
+        return scan.pickle.root
 
     def storage_key(self, item: Item) -> str:
         return f"item/{item.name}"
@@ -70,8 +70,17 @@ class Tree:
             problems.append(Problem("incomplete-directory", f"{key} {_UNCOVERED}"))
         return problems
 
+    def all_problems(
+        self, folder: ShardedFolder, damaged: dict[str, list[tuple[Shard, Damage]]]
+    ) -> list[Problem]:
+        return folder.problems + [
+            problem
+            for item in folder.items
+            for problem in self.problems_of(folder, item, damaged.get(item.name, ()))
+        ]
 
-def grow(folder: ShardedFolder) -> Tree:
+
+def _assemble(folder: ShardedFolder) -> Tree:
     """It reads no tensor, but from stock DCP's folder the other values, which lie in shards."""
     tree = Tree(keys={item.name: keypaths.spell(item.path) for item in folder.items})
     if folder.frame is not None:
@@ -80,7 +89,7 @@ def grow(folder: ShardedFolder) -> Tree:
     values: dict[str, Node] = {}
     shards = (shard for item in folder.items if item.dtype is None for shard in item.shards)
     for shard, found in examine(folder, shards):
-        if isinstance(found, Survey):
+        if isinstance(found, Scan):
             values[shard.name] = tree.adopt(found)
         else:
             tree.lost[shard.name] = [(shard, found)]
@@ -93,7 +102,7 @@ def grow(folder: ShardedFolder) -> Tree:
     return tree
 
 
-def _fill_frame(tree: Tree, frame: Survey, items: Sequence[Item]) -> None:
+def _fill_frame(tree: Tree, frame: Scan, items: Sequence[Item]) -> None:
     misfit = BadFileError("corrupt-file", f"Its {FRAME_FILE} does not fit its metadata.")
     tensors = {item.name: item for item in items if item.dtype is not None}
     listed = own_part(frame).get("tensors")
@@ -183,3 +192,12 @@ def _number_optimizer_state(mapping: Dict) -> None:
     }
     if all(type(key) is str and key in numbers for key in state.items[::2]):
         state.items[::2] = [numbers[key] for key in state.items[::2]]
+
+
+def tree_of(folder: ShardedFolder) -> Tree | None:
+    """None where the folder does not tell what it should hold. Its problems then say why."""
+    try:
+        return _assemble(folder) if folder.is_described else None
+    except BadFileError as error:
+        folder.problems.append(problem_of(error))
+        return None

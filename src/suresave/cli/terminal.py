@@ -1,14 +1,16 @@
-"""What the commands share to show their results."""
+"""What the commands share to show their results, their progress and their failures."""
 
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 from suresave import events, phrasing
+from suresave.errors import CheckpointError
+from suresave.repair.damage import WrongRequest
 
 FAILED = 1
 PARTLY_RECOVERED = 3
@@ -38,10 +40,16 @@ def say_json(value: Any) -> None:
     click.echo(json.dumps(value))
 
 
-def fail(error: Exception) -> NoReturn:
-    for line in str(error).split("\n"):
-        say(line, err=True)
-    sys.exit(FAILED)
+@contextmanager
+def exiting_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except WrongRequest as error:
+        raise click.UsageError(str(error)) from None
+    except CheckpointError as error:
+        for line in str(error).split("\n"):
+            say(line, err=True)
+        sys.exit(FAILED)
 
 
 def columns(rows: Sequence[Sequence[str]], *, right: Sequence[int] = ()) -> list[str]:
