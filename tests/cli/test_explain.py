@@ -64,9 +64,10 @@ def test_a_missing_file_or_a_folder_is_wrong_usage(tmp_path: Path) -> None:
     assert CliRunner().invoke(command, [str(tmp_path)]).exit_code == 2
 
 
-def test_it_works_without_torch_or_rich_and_on_a_narrow_code_page() -> None:
+def test_it_works_without_slow_imports_and_on_a_narrow_code_page() -> None:
     program = (
-        "import sys; sys.modules.update(torch=None, numpy=None, rich=None);"
+        "import sys; sys.modules.update(torch=None, numpy=None, charset_normalizer=None);"
+        "sys.modules['rich.console'] = None;"
         "from suresave.cli import main; main()"
     )
     done = subprocess.run(

@@ -7,31 +7,41 @@ from collections.abc import Iterator
 
 import pytest
 
-from suresave.diagnosis import decoding, parsing, reasoning, rendering, skimming
+from suresave.diagnosis import explanation, log_reader, parsing, reasoning
 from tests.diagnosis import logs
 from tests.diagnosis.logs import CHAINED, causes, crash, findings, steps
 
 FULL_DISK = crash(logs.NO_SPACE, logs.OPEN, logs.WRITE)
-BEYOND_THE_TAIL = "." * 999 + "\n"
-PADDING = BEYOND_THE_TAIL * 1200
+FILLER = "." * 999 + "\n"
+PADDING = FILLER * 200  # longer than the tail
 
 
+@pytest.fixture
+def short_tail(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Parsing the tail is most of the work on a long log."""
+    monkeypatch.setattr(log_reader, "TAIL_BLOCKS", 2)
+
+
+@pytest.mark.usefixtures("short_tail")
 def test_a_failure_in_the_middle_of_a_long_log_keeps_its_line_number() -> None:
     evidence = findings(PADDING + FULL_DISK + PADDING)[0].evidence[0]
-    assert evidence == (1200 + FULL_DISK.count("\n"), logs.NO_SPACE)
+    assert evidence == (200 + FULL_DISK.count("\n"), logs.NO_SPACE)
 
 
 @pytest.mark.parametrize("overhang", [1, 100, 300])
+@pytest.mark.usefixtures("short_tail")
 def test_a_traceback_across_two_blocks_is_whole(overhang: int) -> None:
-    start = "." * (40 * decoding.PIECE_BYTES - overhang) + "\n"
+    start = "." * (5 * log_reader.PIECE_BYTES - overhang) + "\n"
     assert findings(start + FULL_DISK + PADDING)[0].confidence == "certain"
 
 
+@pytest.mark.usefixtures("short_tail")
 def test_lines_that_only_mention_errors_do_not_crowd_a_failure_out() -> None:
-    noise = "".join(f"class_error: {step} timeout=5\n{BEYOND_THE_TAIL}" for step in range(2000))
+    noise = "".join(f"class_error: {step} timeout=5\n{FILLER}" for step in range(500))
     assert causes(noise + FULL_DISK + noise) == ["disk-full"]
 
 
+@pytest.mark.usefixtures("short_tail")
 def test_the_newest_count_of_skipped_steps_is_kept() -> None:
     log = f"step=10, skipped=9\n{PADDING}step=900, skipped=899\n{PADDING}"
     assert "899 of 900" in findings(log)[0].reason
@@ -46,7 +56,7 @@ def test_skimming_holds_a_few_megabytes_of_any_log(line_break: bytes) -> None:
 
     tracemalloc.start()
     try:
-        kept = sum(len(text) for _, text in skimming.skim(pieces()))
+        kept = sum(len(text) for _, text in log_reader.lines_worth_parsing(pieces()))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -121,15 +131,18 @@ def test_a_mutated_log_gives_a_printable_report(seed: int) -> None:
     dice = random.Random(seed)
     for _ in range(150):
         data = mutant(dice)
-        with contextlib.suppress(decoding.NotALogError):
+        with contextlib.suppress(log_reader.NotALogError):
             diagnosis = reasoning.diagnose(io.BytesIO(data))
-            assert rendering.report(diagnosis).replace("\n", "").isprintable(), data
-            assert all(finding["evidence"] for finding in rendering.as_data(diagnosis)["findings"])
+            assert explanation.report(diagnosis).replace("\n", "").isprintable(), data
+            assert all(
+                finding["evidence"] for finding in explanation.as_data(diagnosis)["findings"]
+            )
 
 
+@pytest.mark.usefixtures("short_tail")
 def test_generated_text_does_not_crowd_a_failure_out() -> None:
     def samples(seed: int) -> str:
-        words = (random.Random(seed + line).choices("abcdef", k=20) for line in range(1500))
-        return "".join(f"{''.join(word)} killed errno {BEYOND_THE_TAIL}" for word in words)
+        words = (random.Random(seed + line).choices("abcdef", k=20) for line in range(200))
+        return "".join(f"{''.join(word)} killed errno {FILLER}" for word in words)
 
     assert causes(samples(0) + FULL_DISK + samples(10_000)) == ["disk-full"]

@@ -107,6 +107,23 @@ def test_utf16_appended_to_plain_text_is_read() -> None:
     assert diagnose(io.BytesIO(data)).findings[0].cause == "disk-full"
 
 
+def test_plain_text_appended_to_utf16_is_read() -> None:
+    data = logs.steps(9).encode("utf-16") + (logs.steps(2000) + logs.NO_SPACE + "\n").encode()
+    assert diagnose(io.BytesIO(data)).findings[0].cause == "disk-full"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gbk"])
+def test_words_outside_ascii_are_read_in_a_log_that_is_cut_off(encoding: str) -> None:
+    log = crash("OSError: 设备上没有空间", logs.WRITE) + "end"
+    assert diagnose(io.BytesIO(log.encode(encoding)[:-1])).findings[0].cause == "disk-full"
+
+
+@pytest.mark.parametrize("zeros", [1, 2, 64, 4096])
+def test_a_hole_of_zeros_is_not_taken_for_utf16(zeros: int) -> None:
+    data = bytes(zeros) + f"{logs.NO_SPACE}\nKilled\n".encode()
+    assert diagnose(io.BytesIO(data)).findings[0].cause == "disk-full"
+
+
 def test_a_gzip_file_is_read_as_far_as_it_goes() -> None:
     packed = gzip.compress(logs.steps(9000).encode()) + gzip.compress(logs.NO_SPACE.encode())
     assert diagnose(io.BytesIO(packed[:-6])).findings[0].cause == "disk-full"

@@ -1,9 +1,11 @@
 import re
+import traceback
 from pathlib import Path
 
 import pytest
 
-from suresave.diagnosis import explain_text
+from suresave import CheckpointError
+from suresave.diagnosis import explain_error, explain_text
 from suresave.diagnosis.reasoning import diagnose_text
 from suresave.diagnosis.rules import all_rules
 from suresave.errors import SUMMARIES, Cause
@@ -70,3 +72,42 @@ def test_the_short_explanation_has_the_cause_and_the_cure() -> None:
 def test_there_is_no_short_explanation_of_another_error() -> None:
     assert explain_text(OTHER_ERROR) is None
     assert explain_text("\udcff") is None
+
+
+def raised_from(error: Exception, earlier: Exception, how: str = "cause") -> Exception:
+    try:
+        try:
+            raise earlier
+        except Exception:
+            if how == "context":
+                raise error  # noqa: B904
+            raise error from (earlier if how == "cause" else None)
+    except Exception:
+        return error
+
+
+@pytest.mark.parametrize("how", ["cause", "context"])
+def test_an_error_of_ours_is_explained_by_its_cause_whatever_its_words(how: str) -> None:
+    ours = CheckpointError("quota-exceeded", "Cannot save a.pt: the disk is full.")
+    explained = explain_error(raised_from(ValueError("training failed"), ours, how))
+    assert explained.startswith("Cause (certain): the disk quota is used up [quota-exceeded].")
+
+
+def test_an_error_of_ours_is_explained_as_its_traceback_is() -> None:
+    ours = CheckpointError("disk-full", "Cannot save a.pt: the disk is full.")
+    error = raised_from(ValueError("training failed"), ours)
+    assert explain_error(error) == explain_text("".join(traceback.format_exception(error)))
+
+
+def test_any_other_error_is_explained_by_its_traceback() -> None:
+    hidden = CheckpointError("quota-exceeded", "Cannot save a.pt.")
+    error = raised_from(OSError(28, "No space left on device", "last.pt"), hidden, "suppressed")
+    assert explain_error(error) == explain_text("".join(traceback.format_exception(error)))
+    assert "[disk-full]" in explain_error(error)
+    assert explain_error(ZeroDivisionError("division by zero")) is None
+
+
+def test_a_chain_of_errors_that_loops_is_explained() -> None:
+    error = ValueError("again")
+    error.__cause__ = error
+    assert explain_error(error) is None

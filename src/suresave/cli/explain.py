@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 import click
 
-from suresave.diagnosis import reasoning, rendering
-from suresave.diagnosis.decoding import NotALogError
+from suresave.diagnosis import explanation, reasoning
+from suresave.diagnosis.log_reader import NotALogError
 from suresave.events import encodable
 from suresave.phrasing import printable
 
@@ -28,6 +28,6 @@ def command(log: BinaryIO, as_json: bool) -> None:
     except OSError as error:
         raise click.ClickException(f"Cannot read {name}: {error.strerror or error}.") from None
     if as_json:
-        click.echo(json.dumps(rendering.as_data(diagnosis), indent=2))
+        click.echo(json.dumps(explanation.as_data(diagnosis), indent=2))
         return
-    click.echo(encodable(rendering.report(diagnosis), sys.stdout))
+    click.echo(encodable(explanation.report(diagnosis), sys.stdout))

@@ -1,6 +1,6 @@
 """Finds the root cause in a crash log.
 
-    bytes -> decoding -> skimming -> cleaning -> parsing -> rules -> reasoning -> rendering
+    bytes -> log_reader -> normalizing -> parsing -> rules -> reasoning -> explanation
 
 Every trainer under `suresave run` imports this file, so it imports the rest only on a crash.
 """
@@ -8,10 +8,18 @@ Every trainer under `suresave run` imports this file, so it imports the rest onl
 
 def explain_text(text: str) -> str | None:
     """A short explanation of a formatted traceback, or None if it shows no known cause."""
-    from suresave.diagnosis import reasoning, rendering
+    from suresave.diagnosis import explanation, reasoning
 
     findings = reasoning.diagnose_text(text).findings
-    return rendering.brief(findings) if findings else None
+    return explanation.brief(findings) if findings else None
+
+
+def explain_error(error: BaseException) -> str | None:
+    """The same for an exception. If one in its chain is suresave's, its `cause` decides."""
+    from suresave.diagnosis import explanation, reasoning
+
+    findings = reasoning.diagnose_error(error)
+    return explanation.brief(findings) if findings else None
 
 
 def explain_exit(returncode: int, *, oom_kills: int | None) -> str | None:
@@ -20,6 +28,6 @@ def explain_exit(returncode: int, *, oom_kills: int | None) -> str | None:
     A negative `returncode` is a POSIX signal and a large one a Windows NTSTATUS. `oom_kills` is
     how far the kernel's count of OOM kills rose while the process ran, None if that is unknown.
     """
-    from suresave.diagnosis import exits
+    from suresave.diagnosis import exit_status
 
-    return exits.explain(returncode, oom_kills)
+    return exit_status.explain(returncode, oom_kills)

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from suresave.diagnosis import cleaning, oserrors, tracebacks
-from suresave.diagnosis.activity import activity_of
-from suresave.diagnosis.events import Event, Line, Log
+from suresave.diagnosis import normalizing, tracebacks
+from suresave.diagnosis.failed_operation import activity_of
+from suresave.diagnosis.parsed_log import Event, Line, Log, search
 
 # Beyond each limit, the first quarter and the last three quarters are kept.
 MOST_LINES = 100_000
@@ -54,6 +54,55 @@ _STOPPED = (
     r"due to (?:time limit|preemption|node failure|job requeue)|walltime \S+ exceeded|term_runlimit"
     r"|(?:job|step) \S+ on \S+ cancelled at|received \S+ death signal"
 )
+# The numbers are the log's, not this machine's, so `errno` is of no use here.
+# name: (Linux errno, Win32 codes, wordings). Three names are Windows's alone.
+_OS_ERRORS: dict[str, tuple[int | None, tuple[int, ...], str]] = {
+    "ENOSPC": (
+        28,
+        (39, 112),
+        "no space left on device|not enough space on the disk|StorageFull|ENOSPC|设备上没有空间"
+        "|磁盘空间不足|kein Speicherplatz mehr|aucun espace disponible|no queda espacio"
+        "|не осталось свободного места|デバイスに空き領域がありません",
+    ),
+    "EDQUOT": (122, (1295, 1816), "dis[kc] quota exceeded|QuotaExceeded|EDQUOT|超出磁盘限额"),
+    "EFBIG": (27, (223,), "file too large|file size limit exceeded|SIGXFSZ"),
+    "SHARING": (None, (32, 33, 1224), "being used by another process|user-mapped section"),
+    "PRIVILEGE": (None, (1314,), "required privilege is not held|symbolic link privilege"),
+    "DENIED": (None, (5,), "access is denied"),
+    "EROFS": (30, (19,), "read-only file system"),
+    "EACCES": (13, (), "permission denied|权限不够"),
+    "EPERM": (1, (), "operation not permitted"),
+    "ENOENT": (2, (2, 3), "no such file or directory|cannot find the (?:file|path) specified"),
+    "ENOTDIR": (20, (267,), "not a directory"),
+    "EISDIR": (21, (), r"\bis a directory"),
+    "ENAMETOOLONG": (36, (206,), "file name too long"),
+    "EINVAL": (22, (87, 123), "invalid argument|volume label syntax is incorrect"),
+    "EEXIST": (17, (80, 183), r"\bfile exists|when that file already exists"),
+    "ENOTEMPTY": (39, (145,), "directory (?:is )?not empty"),
+    "EXDEV": (18, (17,), "cross-device link"),
+    "EBUSY": (16, (170,), "resource busy|text file busy"),
+    "EBADF": (9, (), "bad file descriptor"),
+    "ENOTSUP": (95, (1, 50), "operation not supported"),
+    "ENOSYS": (38, (), "function not implement"),
+    "ENOMEM": (12, (8, 14, 1450, 1455), "cannot allocate memory|paging file is too small"),
+    "EIO": (5, (23, 483, 1117, 1392), "input/output error|remote I/O error"),
+    "ESTALE": (116, (), "stale (?:NFS )?file handle"),
+    "ENOTCONN": (
+        107,
+        (21, 53, 55, 59, 64, 67, 121, 433, 1167),
+        "transport endpoint (?:is not connected|shutdown)|host is down"
+        "|software caused connection abort",
+    ),
+    "ENODEV": (19, (), "no such device"),
+}
+_BY_ERRNO = {number: name for name, (number, _, _) in _OS_ERRORS.items() if number}
+_BY_WINERROR = {code: name for name, (_, codes, _) in _OS_ERRORS.items() for code in codes}
+
+_WINERROR = re.compile(r"(?:WinError|failed with error code:)\s*(\d{1,5})\b")
+_ERRNO = re.compile(r"(?:\[Errno|(?:OS|IO|Permission|FileNotFound)Error\(|errno[=:])\s*(\d{1,5})\b")
+_NATIVE = re.compile(r"(?:os\s*error|Os\s*\{\s*code:)\s*(\d{1,5})\b")  # Rust's, in safetensors
+# These borrow the system's words, such as "invalid argument" and "operation not permitted".
+_FROM_A_DRIVER = r"\b(?:CUDA|HIP|NCCL|cuDNN) (?:driver |runtime )?(?:error|failure|WARN)"
 
 
 def parse(numbered: Iterable[tuple[int, str]]) -> Log:
@@ -61,7 +110,7 @@ def parse(numbered: Iterable[tuple[int, str]]) -> Log:
     raw = [*islice(lines, MOST_LINES // 4), *deque(lines, maxlen=MOST_LINES * 3 // 4)]
     whole = "\n".join(text for _, text in raw).lower().replace("\\", "/")
     windows = bool(re.search(_WINDOWS, whole))
-    streams = cleaning.streams(raw)
+    streams = normalizing.streams(raw)
     exceptions: list[tuple[Event, list[Line]]] = []
     others: list[tuple[Line, Event | None, list[Line]]] = []
     for stream in streams:
@@ -74,7 +123,7 @@ def parse(numbered: Iterable[tuple[int, str]]) -> Log:
     events = []
     for event, stream in (*_ends(exceptions, MOST_EXCEPTIONS), *_ends(_hints(others), MOST_HINTS)):
         place = bisect_left(stream, event.line, key=lambda line: line.number)
-        event.os_error = oserrors.name_in(_opening(event), windows=windows)
+        event.os_error = _os_error_in(_opening(event), windows=windows)
         event.activity = activity_of(event, stream[max(0, place - _CONTEXT_LINES) : place + 1])
         events.append(event)
 
@@ -140,3 +189,24 @@ def _hinting_parts(text: str) -> Iterator[str]:
     while found := _HINT.search(lowered, position):
         yield text[max(0, found.start() - third) : found.start() + 2 * third].strip() or found[0]
         position = found.start() + third
+
+
+def _os_error_in(text: str, *, windows: bool) -> str:
+    """Such as "ENOSPC", in whatever words or language; empty if the text shows no such error."""
+    if search(_FROM_A_DRIVER, text):
+        return ""
+    if found := _WINERROR.search(text):
+        return _BY_WINERROR.get(int(found[1]), "")
+    native = _NATIVE.search(text)
+    if native and (windows or int(native[1]) > 133):
+        return _BY_WINERROR.get(int(native[1]), "")
+    # Words before numbers: macOS numbers its errors differently.
+    worded = [
+        (found.start(), name)
+        for name, (_, _, wordings) in _OS_ERRORS.items()
+        if (found := search(wordings, text))
+    ]
+    if worded:
+        return min(worded)[1]
+    found = _ERRNO.search(text) or native
+    return _BY_ERRNO.get(int(found[1]), "") if found else ""

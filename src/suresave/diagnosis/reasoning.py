@@ -1,14 +1,15 @@
 """Weighs the rules' clues against each other: what came first, what only followed from it."""
 
 import io
+import traceback
 from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple
 
-from suresave.diagnosis import decoding, own_messages, parsing, skimming
-from suresave.diagnosis.activity import telling_frame
-from suresave.diagnosis.events import Event, Line, Log, search
+from suresave.diagnosis import log_reader, own_log_messages, parsing
+from suresave.diagnosis.failed_operation import telling_frame
+from suresave.diagnosis.parsed_log import Event, Line, Log, search
 from suresave.diagnosis.rules import Clue, Confidence, all_rules
-from suresave.errors import Cause
+from suresave.errors import Cause, CheckpointError
 
 _DOUBT: dict[Confidence, int] = {"certain": 0, "likely": 1, "possible": 2}
 _MOST_QUOTED = 4
@@ -45,13 +46,38 @@ class _Reading(NamedTuple):
 
 
 def diagnose(stream: BinaryIO) -> Diagnosis:
-    return reason(parsing.parse(skimming.skim(decoding.utf8_pieces(stream))))
+    return reason(parsing.parse(log_reader.read_lines(stream)))
 
 
 def diagnose_text(text: str) -> Diagnosis:
+    return reason(_parse_text(text))
+
+
+def diagnose_error(error: BaseException) -> list[Finding]:
+    text = "".join(traceback.format_exception(error))
+    if (own := _own_error_in(error)) is None:
+        return diagnose_text(text).findings
+    clue, log = own_log_messages.REPORTED, _parse_text(text)  # the log shows which advice fits
+    echoes = [] if own is error else [Line(text.count("\n"), type(error).__name__)]
+    advice = all_rules()[own.cause].advise(log)
+    return [Finding(own.cause, clue.confidence, clue.reason, [], echoes, advice)]
+
+
+def _own_error_in(error: BaseException | None) -> CheckpointError | None:
+    """The outermost of the chain that a traceback shows."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, CheckpointError):
+            return error
+        seen.add(id(error))
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return None
+
+
+def _parse_text(text: str) -> Log:
     encoded = io.BytesIO(text.encode("utf-8", "replace"))
-    pieces = iter(lambda: encoded.read(decoding.PIECE_BYTES), b"")
-    return reason(parsing.parse(skimming.skim(pieces)))
+    pieces = iter(lambda: encoded.read(log_reader.PIECE_BYTES), b"")
+    return parsing.parse(log_reader.lines_worth_parsing(pieces))
 
 
 def reason(log: Log) -> Diagnosis:
@@ -86,7 +112,7 @@ def reason(log: Log) -> Diagnosis:
 
 
 def _readings(event: Event, log: Log) -> list[_Reading]:
-    if (own := own_messages.read(event, log)) is not None:
+    if (own := own_log_messages.read(event, log)) is not None:
         return [_Reading(cause, clue, event) for cause, clue in own]
     found = [
         _Reading(cause, clue, event)
@@ -130,7 +156,7 @@ def _without_superseded(readings: list[_Reading], log: Log) -> list[_Reading]:
             return False
         if event.trails in failed or (event.trails, reading.cause) in overridden:
             return clue.confidence != "certain" or (event.trails, reading.cause) in overridden
-        if event.following in stated and event.following.says(own_messages.ERROR):
+        if event.following in stated and event.following.says(own_log_messages.ERROR):
             return True  # suresave's reading of the error that it wraps is the better one
         if clue.role == "failure":
             return clue.confidence != "certain" and not failed.isdisjoint(_earlier(event))

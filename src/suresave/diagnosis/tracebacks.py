@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from suresave.diagnosis.events import Event, Frame, Line
+from suresave.diagnosis.parsed_log import Event, Frame, Line
 
 MOST_FRAMES = 200
 MESSAGE_LINES = 12

@@ -26,13 +26,14 @@ from suresave.repair.tensor_roles import ROLES, role_of
 from suresave.repair.verdicts import Verdict, find_checkpoints, verify_file, verify_shards
 from suresave.storage.folders import files_in
 
+Health = Literal["finite", "non-finite", "damaged", "unreadable"]
+
 _STRUCTURE = "other values"
 _MOST_VALUES = 1000
 _REFUSED_FORMATS = {"torchscript": ["TorchScript"], "tar": ["the tar format"]}
-Health = Literal["finite", "non-finite", "damaged", "unreadable"]
-
 _LARGEST_NUMBER = 1e308
 _FOREIGN = "not-a-checkpoint"
+
 # What torch.load(weights_only=True) accepts by default, as of torch 2.14.
 _TENSOR_KINDS = "BFloat16|Bool|Byte|Char|Double|Float|Half|Int|Long|Short"
 _WEIGHTS_ONLY_ALLOWED = re.compile(

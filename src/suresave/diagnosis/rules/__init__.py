@@ -12,7 +12,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal, Protocol, cast
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log, search
 from suresave.errors import SUMMARIES, Cause
 
 Confidence = Literal["certain", "likely", "possible"]
@@ -22,6 +22,7 @@ Role = Literal[
     "consequence",  # real, but another failure may have led to it
     "background",  # the program went on
 ]
+SAVED_AGAIN_AND_AGAIN = r"(?:last|best|latest|checkpoint(?=\.))[\w.-]{0,40}\s*$"
 
 
 @dataclass(frozen=True)
@@ -56,3 +57,22 @@ def for_frameworks(log: Log, **advice: str) -> str:
 def sentences(*parts: str | bool) -> str:
     """Joins advice, leaving out the parts whose condition was false."""
     return " ".join(part for part in parts if isinstance(part, str) and part)
+
+
+def unopened_path(event: Event) -> str:
+    """torch's "File ... cannot be opened" drops the errno: only the circumstances hint at why."""
+    found = event.saving and event.says(r"File (.{1,600}) cannot be opened")
+    return found[1] if found else ""
+
+
+def on_windows(event: Event, log: Log) -> bool:
+    return log.windows or "\\" in unopened_path(event)
+
+
+def role_of(cause: Cause, event: Event, log: Log) -> Role:
+    """Several rules read this error. The one that the circumstances favour leads."""
+    in_mid_run = bool(log.progress) and log.progress[0] < event.line
+    favoured: Cause = "disk-full" if in_mid_run else "bad-path"
+    if on_windows(event, log) and search(SAVED_AGAIN_AND_AGAIN, unopened_path(event)):
+        favoured = "file-locked"
+    return "failure" if cause == favoured else "fallback"

@@ -1,9 +1,13 @@
 """A path that cannot be used: no such folder, a folder for a file, a forbidden name."""
 
-from suresave.diagnosis.activity import CHECKPOINT_NAME, file_call, path_in, touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log, search
-from suresave.diagnosis.rules import Clue, sentences
-from suresave.diagnosis.unopened import on_windows, role_of, unopened_path
+from suresave.diagnosis.failed_operation import (
+    CHECKPOINT_NAME,
+    file_call,
+    path_in,
+    touches_a_checkpoint,
+)
+from suresave.diagnosis.parsed_log import Event, Log, search
+from suresave.diagnosis.rules import Clue, on_windows, role_of, sentences, unopened_path
 
 _FORBIDDEN_ON_WINDOWS = r"[\w\\/=-]{2}:[\w\\/-]|[*?|]|\\x0[0-9a-f]"
 # Trainers word this in their own ways, from the same few parts.

@@ -1,6 +1,6 @@
 """A file of the right kind whose bytes are wrong."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue
 
 _ZEROS = r"invalid load key, '\\x00'|Unsupported operand 0\b|filename 'storages' not found"

@@ -1,6 +1,6 @@
 """No memory left on the accelerator."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, Confidence, for_frameworks, sentences
 
 _OUT_OF_MEMORY = (

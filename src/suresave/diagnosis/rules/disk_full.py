@@ -1,9 +1,8 @@
 """A full disk. torch's own writer loses the errno, so most such logs never say so."""
 
-from suresave.diagnosis.activity import touches_a_checkpoint, writes_to_memory
-from suresave.diagnosis.events import Event, Log
-from suresave.diagnosis.rules import Clue, for_frameworks, sentences
-from suresave.diagnosis.unopened import role_of, unopened_path
+from suresave.diagnosis.failed_operation import touches_a_checkpoint, writes_to_memory
+from suresave.diagnosis.parsed_log import Event, Log
+from suresave.diagnosis.rules import Clue, for_frameworks, role_of, sentences, unopened_path
 
 _OUT_OF_SCRATCH = (
     r"low on resource: ephemeral-storage|ephemeral (?:local )?storage (?:usage exceeds|limit)"

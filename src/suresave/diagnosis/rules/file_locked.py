@@ -1,9 +1,8 @@
 """A file that another program, or another part of this one, holds open."""
 
-from suresave.diagnosis.activity import file_call, is_bare, path_in, touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log, search
-from suresave.diagnosis.rules import Clue
-from suresave.diagnosis.unopened import SAVED_AGAIN_AND_AGAIN, on_windows, role_of, unopened_path
+from suresave.diagnosis.failed_operation import file_call, is_bare, path_in, touches_a_checkpoint
+from suresave.diagnosis.parsed_log import Event, Log, search
+from suresave.diagnosis.rules import SAVED_AGAIN_AND_AGAIN, Clue, on_windows, role_of, unopened_path
 
 
 def detect(event: Event, log: Log) -> Clue | None:

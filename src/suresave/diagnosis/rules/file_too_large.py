@@ -1,7 +1,7 @@
 """A limit on the size of one file, or of one pickled value."""
 
-from suresave.diagnosis.activity import touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.failed_operation import touches_a_checkpoint
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _FAT32_LIMIT = 2**32

@@ -1,6 +1,6 @@
 """A tensor with a shape but no data: its storage was freed, or is on other ranks."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks
 
 _PLACEHOLDER = (

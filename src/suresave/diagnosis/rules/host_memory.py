@@ -1,7 +1,7 @@
 """No memory left on the host: an allocation failed, or the process was killed."""
 
-from suresave.diagnosis.activity import writes_to_memory
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.failed_operation import writes_to_memory
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _REFUSED = (

@@ -1,7 +1,7 @@
 """A checkpoint folder that lacks some of its files."""
 
-from suresave.diagnosis.activity import lacks_its_folder
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.failed_operation import lacks_its_folder
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _PARTS = (

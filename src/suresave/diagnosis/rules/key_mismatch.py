@@ -1,7 +1,7 @@
 """A checkpoint whose names or shapes are not the model's."""
 
-from suresave.diagnosis.activity import READS_A_CONFIG
-from suresave.diagnosis.events import Event, Log, search
+from suresave.diagnosis.failed_operation import READS_A_CONFIG
+from suresave.diagnosis.parsed_log import Event, Log, search
 from suresave.diagnosis.rules import Clue
 
 _MISFIT = r"(?:Missing|Unexpected) key\(s\)|size mismatch for [\w.]+: copying"

@@ -1,7 +1,7 @@
 """A link such as `latest.pth`, on a file system or an account without links."""
 
-from suresave.diagnosis.activity import file_call, is_bare, touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.failed_operation import file_call, is_bare, touches_a_checkpoint
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _REFUSALS = ("ENOTSUP", "ENOSYS", "EPERM", "EIO", "EINVAL", "EROFS")

@@ -1,6 +1,6 @@
 """A loss or weights that became NaN or infinite."""
 
-from suresave.diagnosis.events import Event, Log, search
+from suresave.diagnosis.parsed_log import Event, Log, search
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _NAN_LOSS = (

@@ -1,6 +1,6 @@
 """Something else under a checkpoint's name: a web page, a pointer, another format."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue
 
 _BY_FIRST_BYTE = {

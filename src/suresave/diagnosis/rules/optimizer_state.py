@@ -1,7 +1,7 @@
 """Optimizer state that does not fit the layout that it is saved in or loaded into."""
 
-from suresave.diagnosis.activity import READS_A_CONFIG
-from suresave.diagnosis.events import Event, Log, search
+from suresave.diagnosis.failed_operation import READS_A_CONFIG
+from suresave.diagnosis.parsed_log import Event, Log, search
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _ELASTIC = r"_get_state_without_padding|_get_base_optimizer_state|::_restore_\w*elastic"

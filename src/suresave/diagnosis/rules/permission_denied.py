@@ -1,9 +1,8 @@
 """A checkpoint's file or folder that this user may not touch."""
 
-from suresave.diagnosis.activity import file_call, touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log
-from suresave.diagnosis.rules import Clue
-from suresave.diagnosis.unopened import unopened_path
+from suresave.diagnosis.failed_operation import file_call, touches_a_checkpoint
+from suresave.diagnosis.parsed_log import Event, Log
+from suresave.diagnosis.rules import Clue, unopened_path
 
 _GUARDED_ON_WINDOWS = r"'C:[/\\]+(?:Program Files|Windows[/\\]|[^/\\']{1,100}')"
 

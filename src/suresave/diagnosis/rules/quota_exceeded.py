@@ -1,7 +1,7 @@
 """A quota: the disk may have room, but not for this user."""
 
-from suresave.diagnosis.activity import touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.failed_operation import touches_a_checkpoint
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, sentences
 
 

@@ -1,6 +1,6 @@
 """Ranks that wait for each other until a timeout, or for ever."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _TIMEOUT = (

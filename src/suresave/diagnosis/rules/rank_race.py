@@ -1,7 +1,7 @@
 """Several processes that rename, delete or create the same path."""
 
-from suresave.diagnosis.activity import file_call, lacks_its_folder, touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.failed_operation import file_call, lacks_its_folder, touches_a_checkpoint
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 

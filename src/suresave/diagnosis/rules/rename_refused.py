@@ -1,7 +1,7 @@
 """The last step of an atomic save, the rename, failed."""
 
-from suresave.diagnosis.activity import file_call, touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.failed_operation import file_call, touches_a_checkpoint
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue
 
 

@@ -1,6 +1,6 @@
 """Tied weights or views, in a format that stores each tensor by itself."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 

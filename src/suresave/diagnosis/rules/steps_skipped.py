@@ -1,6 +1,6 @@
 """Updates that fp16's overflow check throws away. A few at the start are normal."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _NORMAL_SKIPS = 50  # lowering the scale from 2**32 takes about this many, with hysteresis

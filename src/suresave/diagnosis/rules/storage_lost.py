@@ -1,7 +1,7 @@
 """A mount that dropped out, a stale handle, a failing disk."""
 
-from suresave.diagnosis.activity import file_call, is_bare, touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.failed_operation import file_call, is_bare, touches_a_checkpoint
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, sentences
 
 

@@ -1,7 +1,7 @@
 """A save that goes through the system's temporary folder, and fails for that reason."""
 
-from suresave.diagnosis.activity import file_call, touches_a_checkpoint
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.failed_operation import file_call, touches_a_checkpoint
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _TEMPORARY = r"'(?:/tmp|/var/tmp|/var/folders/[^']{1,80}|[^']{1,80}Local\\+Temp)[/\\]+tmp\w+"

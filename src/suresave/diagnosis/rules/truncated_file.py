@@ -1,6 +1,6 @@
 """A file whose save or download never finished."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue
 
 

@@ -1,6 +1,6 @@
 """An error of suresave's own that no other cause covers. It is read from that message alone."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue
 
 

@@ -1,6 +1,6 @@
 """A value in the state that pickle refuses. Starting a worker fails with the same words."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, for_frameworks, sentences
 
 _REFUSED = (

@@ -1,6 +1,6 @@
 """A sound file that holds objects which the safe loader refuses."""
 
-from suresave.diagnosis.events import Event, Log
+from suresave.diagnosis.parsed_log import Event, Log
 from suresave.diagnosis.rules import Clue, sentences
 
 _REFUSED = r"Unsupported (?:global|class|operand)|WeightsUnpickler error"

@@ -1,4 +1,4 @@
-"""The plain data that rules read."""
+"""A log as the plain data that rules read."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -41,7 +41,7 @@ class Event:
     kind: str = ""  # the exception's class, without its module; empty if the log ends before it
     frames: list[Frame] = field(default_factory=list)
     activity: Activity = "unknown"
-    os_error: str = ""  # a name from `oserrors`, such as "ENOSPC"
+    os_error: str = ""  # a name such as "ENOSPC"
     repeats: int = 1  # how often the line occurred up to here, whatever its numbers
     reported_first: bool = False  # the hang guard names it as the job's first error
     previous: "Event | None" = field(default=None, repr=False)  # in the exception's chain

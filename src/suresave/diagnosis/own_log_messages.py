@@ -1,6 +1,10 @@
-"""Reads what suresave itself printed. Its words name their cause, so no rule has to guess."""
+"""Recognises suresave's own messages in the text of a log, of this release or an earlier one.
 
-from suresave.diagnosis.events import Event, Log, search
+This is the only code that reads those sentences. Where the error itself is at hand, its `cause`
+tells the same.
+"""
+
+from suresave.diagnosis.parsed_log import Event, Log, search
 from suresave.diagnosis.rules import Clue, Confidence
 from suresave.errors import SUMMARIES, Cause
 
@@ -10,7 +14,7 @@ ERROR = (
     r"\b(?:Cannot|Could not) (?:save|load|resume|restore|read|write|keep checkpoints|rehearse"
     r"|open the Checkpointer|export|inspect|salvage)\b.{0,400}?: "
 )
-_REPORTED = Clue("certain", "suresave reported it.")
+REPORTED = Clue("certain", "suresave reported it.")
 _SAME_CALLS = (
     "Read the missing rank's own output for an earlier error. Make the same calls to the "
     "Checkpointer on every rank, never under `if rank == 0`."
@@ -36,7 +40,7 @@ _ERRORS: dict[str, Meaning] = {
         ),
     ),
     "URLs are not supported|the path is empty|the path names a folder|the working directory is gone"
-    "|the file is not open for writing": ("bad-path", _REPORTED),
+    "|the file is not open for writing": ("bad-path", REPORTED),
     r"rank 0 does not see the shard that rank": (
         "incomplete-directory",
         Clue(
@@ -58,9 +62,9 @@ _ERRORS: dict[str, Meaning] = {
             advice=_SAME_CALLS,
         ),
     ),
-    "had NaN or infinite values when it was saved": ("non-finite", _REPORTED),
-    r"\.distcp\b.{0,200} is cut off\.": ("truncated-file", _REPORTED),
-    r"It has no \S{1,200}\.(?:\s|$)": ("incomplete-directory", _REPORTED),
+    "had NaN or infinite values when it was saved": ("non-finite", REPORTED),
+    r"\.distcp\b.{0,200} is cut off\.": ("truncated-file", REPORTED),
+    r"It has no \S{1,200}\.(?:\s|$)": ("incomplete-directory", REPORTED),
 }
 # These have no "Cannot ..." in front.
 _ALONE: dict[str, Meaning] = {
@@ -76,7 +80,7 @@ _ALONE: dict[str, Meaning] = {
         "unpicklable",
         Clue("certain", "A tuple holds a sharded tensor.", advice="Use a list in its place."),
     ),
-    "The checkpoint no longer matches its checksums": ("corrupt-file", _REPORTED),
+    "The checkpoint no longer matches its checksums": ("corrupt-file", REPORTED),
 }
 _WARNINGS: dict[str, Meaning] = {
     r"Step [\d,]+: there are NaN or infinite values in": (
@@ -137,7 +141,7 @@ def _error(event: Event) -> Meaning | None:
         return None
     rest = event.text[opening.start() :]
     # The earliest: a failed resume lists a reason for each checkpoint, the newest first.
-    wordings = {f": {summary}": (cause, _REPORTED) for cause, summary in SUMMARIES.items()}
+    wordings = {f": {summary}": (cause, REPORTED) for cause, summary in SUMMARIES.items()}
     found = [
         (match.start(), meaning)
         for pattern, meaning in {**wordings, **_ERRORS}.items()

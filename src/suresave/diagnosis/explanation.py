@@ -3,7 +3,7 @@
 import textwrap
 from typing import Any
 
-from suresave.diagnosis.events import Line
+from suresave.diagnosis.parsed_log import Line
 from suresave.diagnosis.reasoning import Diagnosis, Finding
 from suresave.errors import SUMMARIES
 from suresave.phrasing import printable

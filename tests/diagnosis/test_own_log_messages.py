@@ -24,8 +24,8 @@ OUT_OF_MEMORY = crash(logs.CUDA_OOM, logs.FORWARD)
 BUG = crash("ZeroDivisionError: division by zero", logs.FORWARD)
 FULL = "Cannot save runs/step-00000009.pt: the disk is full (No space left on device)."
 _HOLDS_THE_FOLDER = (
-    "import os, sys, filelock; from suresave.training import locking\n"
-    "with filelock.FileLock(os.path.join(sys.argv[1], locking.LOCK_NAME)):\n"
+    "import os, sys, filelock; from suresave.checkpointer import directory\n"
+    "with filelock.FileLock(os.path.join(sys.argv[1], directory.LOCK_NAME)):\n"
     "    print(flush=True); sys.stdin.read()"
 )
 

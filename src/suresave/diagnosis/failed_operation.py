@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from suresave.diagnosis.events import Activity, Event, Frame, Line, search
+from suresave.diagnosis.parsed_log import Activity, Event, Frame, Line, search
 
 CHECKPOINT_NAME = (
     r"(?<!install)\.(?:pth?|ckpt|safetensors|distcp|nemo|pdparams)\b|checkpoint-\d|global_step\d"

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
-from suresave.diagnosis.events import Line
+from suresave.diagnosis.parsed_log import Line
 
 _COLOUR = re.compile(
     r"\x1b\][^\x07\x1b]{0,300}(?:\x07|\x1b\\)|(?:\x1b|\^\[|#033|\\x1b|\\033|[\ufffd\u241b\u2190])"
