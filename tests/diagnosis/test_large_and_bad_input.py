@@ -142,7 +142,7 @@ def test_a_mutated_log_gives_a_printable_report(seed: int) -> None:
 @pytest.mark.usefixtures("short_tail")
 def test_generated_text_does_not_crowd_a_failure_out() -> None:
     def samples(seed: int) -> str:
-        words = (random.Random(seed + line).choices("abcdef", k=20) for line in range(200))
+        words = (random.Random(seed + line).choices("abcdef", k=20) for line in range(400))
         return "".join(f"{''.join(word)} killed errno {FILLER}" for word in words)
 
     assert causes(samples(0) + FULL_DISK + samples(10_000)) == ["disk-full"]

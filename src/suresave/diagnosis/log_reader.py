@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
-from typing import BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 PIECE_BYTES = 32 * 1024
 
@@ -56,7 +56,7 @@ class NotALogError(ValueError):
 
 
 def read_lines(stream: BinaryIO) -> Iterator[tuple[int, str]]:
-    file = io.BufferedReader(cast(io.RawIOBase, stream), PIECE_BYTES)  # to peek into a pipe
+    file: io.BufferedReader = io.BufferedReader(cast(Any, stream), PIECE_BYTES)  # to peek
     try:
         return lines_worth_parsing(_utf8_pieces(_unpacked(file)))
     finally:
