@@ -3,42 +3,53 @@
 import io
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
-from suresave.errors import CheckpointError
 from suresave.formats import zipspec
-from suresave.formats.archive_reader import blocks_at
+from suresave.formats.archive_reader import Span, blocks_of
 from suresave.formats.archive_writer import ArchiveLayout
-from suresave.repair.survey import Span
-from suresave.storage.pipeline import (
-    CopiedPayload,
-    Piece,
-    _one_after_another,
-    _size,
-)
+from suresave.repair.checksums import Stages
+from suresave.storage import targets, writer
+from suresave.storage.pipeline import CopiedPayload, Piece, _one_after_another, _size
 from suresave.storage.reading import Extent, Reader
 
 ARCHIVE_VERSION = b"3\n"
 
 
-class WrongRequest(Exception):
-    """The arguments do not go together."""
-
-
-def archive_of(records: Mapping[str, Sequence[Piece]]) -> CopiedPayload:
+def archive_of(
+    records: Mapping[str, Sequence[Piece]], known_crcs: Sequence[int | None] = ()
+) -> CopiedPayload:
+    """With `known_crcs` of the first records, damaged data fails and gets no new checksums."""
     layout = ArchiveLayout(list(records), [sum(map(_size, pieces)) for pieces in records.values()])
     placed = []
     for offset, pieces in zip(layout.data_offsets, records.values(), strict=True):
         placed += _one_after_another(offset, pieces)
-    return CopiedPayload(layout.nbytes, placed, layout.framer)
+    return CopiedPayload(layout.nbytes, placed, lambda: layout.framer(known_crcs))
+
+
+def write_copy(
+    payload: CopiedPayload,
+    target: targets.Target,
+    stages: Stages,
+    require_unchanged: Callable[[], None],
+) -> list[str]:
+    """Returns the warnings. `require_unchanged` checks the inputs after each chunk."""
+    progress = stages("Writing", payload.nbytes)
+
+    def after_chunk(nbytes: int) -> None:
+        require_unchanged()
+        progress(nbytes)
+
+    payload.after_chunk = after_chunk
+    return list(writer.write_file(payload, target, writer.Policy()).warnings)
 
 
 class Inflater:
     """Gives a record's data as an extent. Compressed data is first unpacked beside the output."""
 
-    def __init__(self, folder: str | None, stack: ExitStack) -> None:
-        self._folder = folder
+    def __init__(self, target: targets.Target, stack: ExitStack) -> None:
+        self._folder = target.folder if isinstance(target, targets.PathTarget) else None
         self._stack = stack
         self._unpacked: Reader | None = None
 
@@ -49,19 +60,10 @@ class Inflater:
             file = self._stack.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
             self._unpacked = Reader(file)
         offset = self._unpacked.file.seek(0, io.SEEK_END)
-        self._unpacked.file.writelines(blocks_at(reader, span.record, span.offset))
+        self._unpacked.file.writelines(blocks_of(reader, span))
         self._unpacked.file.flush()
         self._unpacked.nbytes += span.record.nbytes
         return Extent(self._unpacked, offset, span.record.nbytes)
-
-
-def require_unchanged(reader: Reader, nbytes: int, modified_ns: int) -> None:
-    status = os.fstat(reader.file.fileno())
-    if (status.st_size, status.st_mtime_ns) != (nbytes, modified_ns):
-        raise CheckpointError(
-            "file-locked",
-            "The input changed while it was being read. Stop the program that is writing it.",
-        )
 
 
 def is_same_file(one: str, other: str) -> bool:
