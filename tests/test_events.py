@@ -41,6 +41,7 @@ def test_a_checkpointer_tells_its_history_without_words(heard, tmp_path):
     state = {"extra": {"weight": torch.ones(3)}}
     with suresave.Checkpointer(tmp_path, state, every=1) as checkpoints:
         for step in (1, 2):
+            state["extra"]["weight"] += 1
             checkpoints.step(step)
     (tmp_path / "step-00000002.pt").write_bytes(b"PK")
     with suresave.Checkpointer(tmp_path, state, every=1) as checkpoints:

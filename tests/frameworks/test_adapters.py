@@ -17,10 +17,13 @@ def save_then_delete(run, call):
     with AfterCommit():
         return call.proceed()
 
+def delete_later(run, call):
+    put_off_deletion(call["path"], call.proceed)
+
 def patch(module, run):
     return [
         (hooking.find(module, "rotate_and_save"), save_then_delete),
-        (hooking.find(module, "delete", "path"), lambda _, c: put_off_deletion(c["path"], c.proceed)),
+        (hooking.find(module, "delete", "path"), delete_later),
     ]
 
 ADAPTER = Adapter({"newtrainer": patch}, versions=((1, 0), (2, 0)))

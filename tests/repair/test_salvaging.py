@@ -12,7 +12,7 @@ import torch
 
 from suresave.errors import CheckpointError
 from suresave.repair.salvaging import WrongRequest, salvage
-from suresave.repair.verdicts import verify_file
+from suresave.repair.verification import verify_file
 from tests.repair.samples import (
     assert_salvaged,
     by_suresave,

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import suresave
-from suresave.repair.shard_reports import verify_shards
+from suresave.repair.verification import verify_shards
 from tests import rigs
 from tests.checkpointer import needs_checkpointer
 from tests.distributed import jobs

@@ -413,7 +413,8 @@ class Checkpointer:
         if self._team.rank == 0:
             saved = f"step {self._step:,} is saved, and " if self._is_saved else ""
             saved = saved if self._step else "no step was trained, and "
-            events.warning("stopped", f"{signal.Signals(number).name}: {saved}the run ends here.")
+            words = f"{signal.Signals(number).name}: {saved}the run ends here."
+            events.warning("stopped", words, signal=int(number), step=self._step)
         error = self._signals.earlier_handlers_error
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             raise error

@@ -1,4 +1,4 @@
-"""The one writer's view of a run's folder: its lock, its checkpoints, and deleting them."""
+"""The one writer's view of a run's folder: its lock, its checkpoints, their labels and rotation."""
 
 import errno
 import os
@@ -12,14 +12,18 @@ from dataclasses import replace
 import filelock
 
 from suresave import events, phrasing
-from suresave.checkpointer import relabelling
 from suresave.errors import CheckpointError, StorageError
 from suresave.formats import labels
+from suresave.formats.archive_reader import Archive
 from suresave.formats.checkpoint import Checkpoint
-from suresave.formats.labels import Label
+from suresave.formats.labels import LABEL_FILE, LABEL_RECORD, Label
 from suresave.policy import retention
 from suresave.policy.retention import Rule
+from suresave.repair.copying import archive_of
 from suresave.storage import fault_messages, folder_transaction, folders, targets, volumes
+from suresave.storage.pipeline import CopiedPayload, Piece, plain_file_of
+from suresave.storage.reading import Extent, ReopeningReader
+from suresave.storage.writer import Policy, write_file
 
 LOCK_NAME = ".suresave.lock"
 
@@ -168,7 +172,7 @@ class Folder:
             self._relabel(saved[-1])
 
     def _relabel(self, checkpoint: Checkpoint) -> None:
-        relabelling.relabel(checkpoint, label := self._unrecorded[checkpoint.path])
+        _relabel_on_disk(checkpoint, label := self._unrecorded[checkpoint.path])
         del self._unrecorded[checkpoint.path]
         self._checkpoints = [
             replace(each, label=label, metrics=label.metrics) if each is checkpoint else each
@@ -300,3 +304,26 @@ class FolderLock:
 def _let_go(lock: filelock.BaseFileLock, *, force: bool = False) -> None:
     with suppress(OSError):  # the mount has gone, and the lock with it
         lock.release(force=force)
+
+
+def _relabel_on_disk(checkpoint: Checkpoint, label: Label) -> None:
+    """No file is ever changed in place, so a single file is copied."""
+    if checkpoint.is_sharded:
+        path, contents = os.path.join(checkpoint.path, LABEL_FILE), plain_file_of([label.encode()])
+    else:
+        path, contents = checkpoint.path, _with_label(checkpoint.path, label)
+    write_file(contents, targets.resolve_path(path), Policy())
+
+
+def _with_label(path: str, label: Label) -> CopiedPayload:
+    # The checksums tell a change. Its time does not: a cloud drive may set that after the upload.
+    file = ReopeningReader(path, must_not_change=False)
+    with file.held():
+        archive = Archive(file)
+        kept = [record for record in archive.records.values() if record.name != LABEL_RECORD]
+        records: dict[str, list[Piece]] = {
+            record.name: [Extent(file, archive.data_offset(record), record.nbytes)]
+            for record in kept
+        }
+    records[LABEL_RECORD] = [label.encode()]
+    return archive_of(records, known_crcs=[record.crc for record in kept])

@@ -79,7 +79,8 @@ def resume(
 
 def _announce(taken: Checkpoint, candidates: Sequence[Checkpoint], remarks: Sequence[str]) -> None:
     assert taken.label is not None
-    events.info("resumed", f"Resumed from {taken.path} at step {taken.label.step:,}.")
+    words = f"Resumed from {taken.path} at step {taken.label.step:,}."
+    events.info("resumed", words, path=taken.path, step=taken.label.step)
     for remark in remarks:
         events.warning("remark", remark)
     if taken.interrupted:

@@ -316,6 +316,8 @@ class Saver:
                 f"{phrasing.listing(label.non_finite)}. {path} is saved all the same, and marked "
                 "as non-finite, so that a resume passes over it.\n"
                 f"{self._folder.describe_newest_good()}",
+                path=path,
+                step=label.step,
             )
         elif (
             label.weights_crc is not None

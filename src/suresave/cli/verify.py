@@ -12,7 +12,7 @@ from suresave.cli import terminal
 from suresave.cli.paths import PATH
 from suresave.cli.terminal import say
 from suresave.errors import SUMMARIES
-from suresave.repair.verdicts import Verdict, verify_path
+from suresave.repair.verification import Verdict, verify_path
 
 _COLOURS = {"ok": "green", "unverified": "yellow", "damaged": "red", "unreadable": "red"}
 _STATUS_CHARS = max(map(len, _COLOURS)) + 2

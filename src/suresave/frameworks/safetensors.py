@@ -22,8 +22,7 @@ def _patch(module: ModuleType, run: Run) -> list[Hook]:
         from suresave.protection import file_saves
         from suresave.protection.file_saves import Save, Unprotectable
         from suresave.storage import targets
-        from suresave.tensors.flat_files import prepare_safetensors
-        from suresave.tensors.planning import Prepared
+        from suresave.tensors.planning import Prepared, prepare_safetensors
 
         def prepare(shown: str) -> Prepared:
             prepared = None if args or kwargs else prepare_safetensors(tensors, metadata, shown)

@@ -10,7 +10,6 @@ import io
 import os
 import pathlib
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType, TracebackType
@@ -104,7 +103,7 @@ def _patch_write_bytes(run: Run) -> None:
             if is_torch_archive(bytes(view[:HEAD_BYTES])):
                 from suresave.protection import file_saves
                 from suresave.protection.file_saves import Save
-                from suresave.tensors.flat_files import prepare_bytes
+                from suresave.tensors.planning import prepare_bytes
 
                 def save_to(path: Any) -> int:
                     return stock(pathlib.Path(path), data)
@@ -129,10 +128,7 @@ def _explain_crashes(torch: ModuleType) -> None:
             rescuing.take(error)
         if isinstance(error, Exception) and not isinstance(error, CheckpointError):  # ours says it
             with suppress(Exception):
-                why = diagnosis.explain_text(
-                    "".join(traceback.format_exception(kind, error, where))
-                )
-                if why:
+                if why := diagnosis.explain_error(error):
                     events.error("crashed", why)
 
     @functools.wraps(stock)
@@ -157,7 +153,7 @@ def _warn_if_damaged(f: Any) -> None:
 
 
 def _examine(f: Any) -> None:
-    from suresave.repair.verdicts import verify_file
+    from suresave.repair.verification import verify_file
 
     path = os.fspath(f if isinstance(f, (str, os.PathLike)) else f.name)
     if not os.path.isfile(path):

@@ -11,7 +11,7 @@ from suresave.formats.archive_reader import Span, blocks_of
 from suresave.formats.archive_writer import ArchiveLayout
 from suresave.repair.checksums import Stages
 from suresave.storage import targets, writer
-from suresave.storage.pipeline import CopiedPayload, Piece, _one_after_another, _size
+from suresave.storage.pipeline import CopiedPayload, Piece, size_of
 from suresave.storage.reading import Extent, Reader
 
 ARCHIVE_VERSION = b"3\n"
@@ -21,11 +21,9 @@ def archive_of(
     records: Mapping[str, Sequence[Piece]], known_crcs: Sequence[int | None] = ()
 ) -> CopiedPayload:
     """With `known_crcs` of the first records, damaged data fails and gets no new checksums."""
-    layout = ArchiveLayout(list(records), [sum(map(_size, pieces)) for pieces in records.values()])
-    placed = []
-    for offset, pieces in zip(layout.data_offsets, records.values(), strict=True):
-        placed += _one_after_another(offset, pieces)
-    return CopiedPayload(layout.nbytes, placed, lambda: layout.framer(known_crcs))
+    layout = ArchiveLayout(list(records), list(map(size_of, records.values())))
+    runs = zip(layout.data_offsets, records.values(), strict=True)
+    return CopiedPayload(layout.nbytes, runs, lambda: layout.framer(known_crcs))
 
 
 def write_copy(
@@ -42,7 +40,7 @@ def write_copy(
         progress(nbytes)
 
     payload.after_chunk = after_chunk
-    return list(writer.write_file(payload, target, writer.Policy()).warnings)
+    return list(writer.write_file(payload, target, writer.Policy()).warnings.values())
 
 
 class Inflater:

@@ -23,7 +23,7 @@ from suresave.repair.file_scan import open_scan
 from suresave.repair.shard_scan import NO_FILE, OPAQUE, SHARDED_FORMAT, open_folder
 from suresave.repair.shard_state import tree_of
 from suresave.repair.tensor_roles import ROLES, role_of
-from suresave.repair.verdicts import Verdict, find_checkpoints, verify_file, verify_shards
+from suresave.repair.verification import Verdict, find_checkpoints, verify_file, verify_shards
 from suresave.storage.folders import files_in
 
 Health = Literal["finite", "non-finite", "damaged", "unreadable"]

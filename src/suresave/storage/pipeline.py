@@ -8,7 +8,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -241,11 +241,18 @@ class CopiedPayload(Payload[Piece]):
     def __init__(
         self,
         nbytes: int,
-        placed: Sequence[tuple[int, Piece]],
+        runs: Iterable[tuple[int, Sequence[Piece]]],
         new_framer: Callable[[], Framer | None] = lambda: None,
     ) -> None:
-        offsets, sources = [offset for offset, _ in placed], [piece for _, piece in placed]
-        super().__init__(nbytes, sources, offsets, list(map(_size, sources)), new_framer)
+        """Each of `runs` is an offset, and the pieces that follow each other from there."""
+        sources, offsets, sizes = list[Piece](), list[int](), list[int]()
+        for offset, pieces in runs:
+            for piece in pieces:
+                sources.append(piece)
+                offsets.append(offset)
+                sizes.append(size := size_of([piece]))
+                offset += size
+        super().__init__(nbytes, sources, offsets, sizes, new_framer)
         self.after_chunk: Callable[[int], object] = lambda nbytes: None
 
     def fill(self, buffer: Buffer, start: int, stop: int) -> None:
@@ -263,19 +270,11 @@ class CopiedPayload(Payload[Piece]):
 
 
 def plain_file_of(pieces: Sequence[Piece]) -> CopiedPayload:
-    return CopiedPayload(sum(map(_size, pieces)), _one_after_another(0, pieces))
+    return CopiedPayload(size_of(pieces), [(0, pieces)])
 
 
-def _size(piece: Piece) -> int:
-    return len(piece) if isinstance(piece, bytes) else piece.nbytes
-
-
-def _one_after_another(offset: int, pieces: Sequence[Piece]) -> list[tuple[int, Piece]]:
-    placed = []
-    for piece in pieces:
-        placed.append((offset, piece))
-        offset += _size(piece)
-    return placed
+def size_of(pieces: Iterable[Piece]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
 
 
 @contextmanager

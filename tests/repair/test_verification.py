@@ -17,7 +17,7 @@ import torch
 import suresave
 from suresave.repair.inspection import inspect_file
 from suresave.repair.salvaging import salvage
-from suresave.repair.verdicts import verify_file
+from suresave.repair.verification import verify_file
 from suresave.storage.buffers import CHUNK_BYTES
 from suresave.storage.reading import Reader, _PositionalReader
 from tests.repair.samples import (
