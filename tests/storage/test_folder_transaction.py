@@ -170,3 +170,14 @@ def test_a_pointer_leads_to_a_whole_set_after_a_kill_at_any_point(tmp_path):
             break
     assert seen == ["old old"] + ["new new"] * (len(seen) - 1) and len(seen) > 6
     assert sorted(os.listdir(home)) == ["a", "b", "latest"]
+
+
+def test_an_abort_that_can_rename_nothing_deletes_nothing(tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    staging = staged(tmp_path, NEW)
+    monkeypatch.setattr(os, "rename", refuse)
+    staging.abort()
+    assert NEW.items() <= contents(Path(staging.path)).items()
+    assert f"had written is in {staging.path}" in caplog.text

@@ -27,7 +27,7 @@ from suresave.storage.writer import Policy, write_file
 
 LOCK_NAME = ".suresave.lock"
 
-_SHARD_FILES = re.compile(rf"__\d+_0\.distcp|\.metadata|{labels.LABEL_FILE}|{labels.FRAME_FILE}")
+SHARD_FILES = re.compile(rf"__\d+_0\.distcp|\.metadata|{labels.LABEL_FILE}|{labels.FRAME_FILE}")
 _NO_LOCKS = {errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}  # the last is Lustre's
 # filelock makes and deletes such a file, which rclone then brings back.
 _PROBE = re.compile(r"\.filelock-probe-[0-9a-f]+")
@@ -48,7 +48,7 @@ class Folder:
         with self._naming_faults():
             self._create()
             self._lock.acquire()
-            folder_transaction.recover(self.path, shard_files=_SHARD_FILES)
+            folder_transaction.recover(self.path, shard_files=SHARD_FILES)
         self.refresh()
 
     def reclaim(self) -> None:
@@ -131,10 +131,10 @@ class Folder:
     def publish(self, transaction: folder_transaction.RenameTransaction) -> None:
         """Only while no rank is writing."""
         if os.path.isdir(transaction.target):  # one that a resume has passed over
-            folder_transaction.delete(transaction.target, _SHARD_FILES)
+            folder_transaction.delete(transaction.target, SHARD_FILES)
         transaction.commit()
         # Such as the folder of a save whose mount was away when it was to go.
-        folder_transaction.recover(self.path, shard_files=_SHARD_FILES)
+        folder_transaction.recover(self.path, shard_files=SHARD_FILES)
 
     def make_way(self, path: str) -> None:
         """Move aside a sound file or a dead link of that name, which no Checkpointer wrote."""
@@ -213,7 +213,7 @@ class Folder:
             if checkpoint.label is None or on_disk.time != checkpoint.label.time:
                 return
             if checkpoint.is_sharded:
-                folder_transaction.delete(checkpoint.path, _SHARD_FILES)
+                folder_transaction.delete(checkpoint.path, SHARD_FILES)
             else:
                 os.unlink(checkpoint.path)
         except OSError as error:  # it stays on the list, for the next time

@@ -15,7 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from suresave import events, phrasing, saving
 from suresave.checkpointer import capturing
 from suresave.checkpointer.capturing import Capture, Digests, Personal
-from suresave.checkpointer.directory import Folder
+from suresave.checkpointer.directory import SHARD_FILES, Folder
 from suresave.checkpointer.entries import Entry
 from suresave.distributed.team import Meeting, Team, outcome_of
 from suresave.errors import CheckpointError, StorageError
@@ -261,7 +261,8 @@ class Saver:
                 # Shards can be read only through their metadata. With that they are a checkpoint.
                 if os.path.exists(os.path.join(hidden, dcp_writer.METADATA_FILE)):
                     transaction.abort()
-                transaction.discard()
+                else:
+                    transaction.discard(SHARD_FILES)
                 raise
             self._saved(path, label, sum(sizes.values()), "")
 

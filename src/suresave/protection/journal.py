@@ -22,7 +22,7 @@ _FIELDS = frozenset(
     {"version", "kind", "time", "pid", "path", "nbytes", "seconds", "cause", "flaw", "step"}
     | {"fits", "free_bytes", "signal", "command", "folder", "release", "status"}
 )
-_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}(\.older)?\.jsonl")
+_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}(\.older)?\.jsonl(\.lock)?")
 _OPTION = re.compile(r"--[a-z][a-z0-9_.-]*(?==|$)|-[a-zA-Z]$")
 _HIDDEN = "..."
 _FILE_BYTES = 1 << 20  # a run has two files at most: its newest events, and those before
@@ -43,14 +43,14 @@ def create() -> str | None:
             return None
         os.makedirs(folder, 0o700, exist_ok=True)
         _prune(folder)
-    except OSError:
+    except Exception:  # which one, for such a user, depends on the release of platformdirs
         return None
     return os.path.join(folder, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.jsonl")
 
 
 def record(path: str, event: Event) -> None:
     data = {name: value for name, value in event.as_data().items() if name in _FIELDS}
-    if targets.is_url(data.get("path", "")):  # which may hold a password or a signature
+    if targets.is_url(str(data.get("path"))):  # which may hold a password or a signature
         data["path"] = _HIDDEN
     line = line_of(data)
     end = append(path, line, create=True)
@@ -72,7 +72,7 @@ def without_secrets(command: Sequence[str]) -> list[str]:
 
 
 def line_of(data: Mapping[str, Any]) -> bytes:
-    return f"{json.dumps(data)}\n".encode()
+    return f"{json.dumps(data, default=str)}\n".encode()
 
 
 def append(path: str, data: bytes, *, create: bool = False) -> int | None:
@@ -97,7 +97,7 @@ def _one_appender(path: str) -> AbstractContextManager[object]:
         return nullcontext()
     import filelock  # Windows appends by seeking and then writing
 
-    return filelock.FileLock(os.path.join(os.path.dirname(path), "append.lock"), timeout=5)
+    return filelock.FileLock(path + ".lock", timeout=5)
 
 
 def _start_anew(path: str) -> None:

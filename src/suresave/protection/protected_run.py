@@ -95,7 +95,7 @@ class Run:
         """From now on, all events of this process are this run's."""
         listeners = [self.log.record, self.announcer.announce, self._note_failure]
         if self.settings.journal is not None:
-            listeners.insert(1, partial(journal.record, self.settings.journal))
+            listeners.append(partial(journal.record, self.settings.journal))
         events.route(listeners, self.log.is_first)
 
     def _note_failure(self, event: Event) -> None:

@@ -48,8 +48,8 @@ class FolderTransaction:
     def abort(self, *, was_killed: bool = False) -> None:
         """Keep its whole files as a failed save, and say so. Several ranks may call it at once."""
         relative = os.path.relpath(self.path, self.hidden)
-        own = self.claim()
-        if not (own and (kept := failed_saves.keep(own.hidden, relative, was_killed=was_killed))):
+        own = self.claim() or self  # where it cannot be renamed, it stays hidden
+        if not (kept := failed_saves.keep(own.hidden, relative, was_killed=was_killed)):
             return
         if was_killed:
             words = f"An earlier save did not finish. What it had written is in {kept} until the "

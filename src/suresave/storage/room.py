@@ -213,7 +213,7 @@ class Pause:
 
 def patiently(action: Callable[[], Result], shown: str, path: str, patience: Patience) -> Result:
     """Repeat `action`, which writes a little at `path`, each time that there may be room for it."""
-    folder = volumes.nearest_folder(os.path.abspath(path))
+    folder = volumes.nearest_folder(targets.real_path(path))
     pause, at_once, began, nbytes = Pause(shown, folder, patience), Backoff([0]), 0.0, 0
 
     def attempt() -> Result:
