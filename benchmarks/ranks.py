@@ -20,7 +20,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import suresave
-from suresave.distributed.store_team import StoreTeam
+from suresave.distributed.coordinator import Coordinator
+from suresave.distributed.job_store import JobStore
+from suresave.distributed.lockstep import Lockstep
 
 RANKS = 2
 
@@ -82,7 +84,7 @@ class Counting:
         self.store, self.calls = store, Counter()
 
     def __getattr__(self, name: str) -> object:
-        self.calls[threading.current_thread().name == "suresave-team"] += 1
+        self.calls[threading.current_thread().name == "suresave-coordinator"] += 1
         return getattr(self.store, name)
 
 
@@ -90,37 +92,38 @@ def simulate(port: int, size: int) -> None:
     """Each rank is a thread. They share a few connections to a real store."""
     connections = [dist.TCPStore("127.0.0.1", port) for _ in range(16)]
     stores = [Counting(dist.PrefixStore("many", connections[n % 16])) for n in range(size)]
-    teams = [StoreTeam(store, rank, size, 600) for rank, store in enumerate(stores)]
+    coordinators = [Coordinator(JobStore(store), rank, size) for rank, store in enumerate(stores)]
+    ranks = list(map(Lockstep, coordinators))
     own_state = os.urandom(10_000)
 
-    def meet_to_save(team: StoreTeam) -> None:
-        meeting = team.meeting("save")
-        meeting.bring("arrival", None)
-        if team.rank:
-            meeting.hear()
+    def agree_to_save(lockstep: Lockstep) -> None:
+        barrier = lockstep.barrier("save")
+        barrier.bring("arrival", None)
+        if lockstep.rank:
+            barrier.hear()
         else:
-            meeting.announce(own_state)  # in place of its digests
-        meeting.bring("personal", own_state)
-        meeting.conclude(lambda: len(meeting.gather("arrival") + meeting.gather("personal")))
+            barrier.announce(own_state)  # in place of its digests
+        barrier.bring("personal", own_state)
+        barrier.conclude(lambda: len(barrier.gather("arrival") + barrier.gather("personal")))
 
     print(f"\n{size:,} simulated ranks")
     with ThreadPoolExecutor(size) as pool:
         actions = {
-            "a step": lambda team: team.agree(0),
-            "a save, 10 kB a rank": meet_to_save,
+            "a step": lambda lockstep: lockstep.agree(0),
+            "a save, 10 kB a rank": agree_to_save,
         }
         for name, action in actions.items():
             seconds, operations = [], []
             for _ in range(5):
                 before = [store.calls[False] for store in stores]
-                seconds.append(harness.timed(lambda: list(pool.map(action, teams))))  # noqa: B023
+                seconds.append(harness.timed(lambda: list(pool.map(action, ranks))))  # noqa: B023
                 operations += [s.calls[False] - n for s, n in zip(stores, before, strict=True)]
             print(
                 f"  {name:<28}{statistics.median(seconds):7.3f} s for all; operations a rank: "
                 f"{statistics.median(operations):.0f} as a rule, {max(operations)} at most"
             )
-    for team in teams:
-        team.leave(linger=False)
+    for coordinator in coordinators:
+        coordinator.leave()
 
 
 def main() -> None:

@@ -3,7 +3,9 @@
 import logging
 import multiprocessing
 import os
+import threading
 import traceback
+from collections import Counter
 from datetime import timedelta
 
 import torch
@@ -49,6 +51,21 @@ def run_ranks(size, function, timeout=timedelta(seconds=200)):
         for process in ranks:
             process.kill()
             process.join()
+
+
+class CountingStore:
+    """Counts the operations outside the coordinator's thread, and lacks those that are `hidden`."""
+
+    def __init__(self, store, hidden=()):
+        self._store, self._hidden, self.calls = store, hidden, Counter()
+
+    def __getattr__(self, name):
+        if name in self._hidden:
+            raise AttributeError(name)
+        method = getattr(self._store, name)
+        if threading.current_thread().name == "suresave-coordinator":
+            return method
+        return lambda *arguments: self.calls.update([name]) or method(*arguments)
 
 
 def notices():

@@ -167,12 +167,13 @@ def _wrap_the_public_calls(changed: Callable[[bool], None]) -> None:
             setattr(module, wrapper.__name__, wrapper)
 
 
-def collectives_begun() -> dict[str, int]:
+def collectives_begun(*, all_groups: bool = True) -> dict[str, int]:
     """By name, a count for each of this rank's groups: equal on ranks in the same collective."""
     counts, world = {}, getattr(_c10d(), "_world", None)
     for group, name in list(getattr(world, "pg_names", {}).items()):
         with suppress(RuntimeError, AttributeError):  # a back end that keeps no count
-            counts[str(name)] = int(group._get_sequence_number_for_group())
+            if all_groups or group is _c10d().group.WORLD:
+                counts[str(name)] = int(group._get_sequence_number_for_group())
     return counts
 
 
