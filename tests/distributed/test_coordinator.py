@@ -198,7 +198,9 @@ class TestLockstep:
             ranks = Lockstep(coordinator.current())
             dist.barrier()
             dist.destroy_process_group()
-            return count_ranks(ranks)
+            count = count_ranks(ranks)
+            ranks.leave(linger=True)
+            return count
 
         assert run_ranks(2, job) == [2, 2]
 
