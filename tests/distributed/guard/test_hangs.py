@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from suresave.distributed.guard import ensure_guard, guard, observer, watcher
+from suresave.distributed.guard import ensure_guard, guard, main_thread, watchdog
 from suresave.storage import activity
 from tests.distributed.guard.jobs import (
     ALLOWANCE,
@@ -175,8 +175,8 @@ def test_on_nccl_a_save_is_given_up_only_if_it_waits_for_the_device_itself(
     tmp_path, monkeypatch, has_its_copy
 ):
     """There a collective is only queued, so a stuck rank stands in its next `loss.item()`."""
-    monkeypatch.setattr(observer, "_has_gpu", lambda: True)
-    monkeypatch.setattr(watcher, "_STUCK_COPY_SECONDS", 1)
+    monkeypatch.setattr(main_thread, "_has_gpu", lambda: True)
+    monkeypatch.setattr(watchdog, "_STUCK_COPY_SECONDS", 1)
 
     class Loss:
         item = threading.Lock().acquire

@@ -263,7 +263,9 @@ def test_groups_may_follow_each_other_on_one_port_or_file(tmp_path):
             dist.init_process_group("gloo", init_method=method, rank=rank, world_size=2)
             step()
         dist.destroy_process_group()
-        assert not [t for t in threading.enumerate() if t.name.endswith(("-guard", "-liaison"))]
+        assert not [
+            t for t in threading.enumerate() if t.name.endswith(("-guard", "-guard-exchange"))
+        ]
 
     with running(tmp_path, body) as job:
         job.assert_succeeds()

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from suresave.distributed.guard import guard, report
-from suresave.distributed.guard.status import Status
+from suresave.distributed.guard import guard, verdict
 from suresave.distributed.guard.verdict import (
+    Status,
     Verdict,
     concern,
     first_error,
@@ -99,7 +99,7 @@ def test_the_first_error_is_the_earliest_or_a_kill():
 def test_the_report_on_1024_ranks_is_short_and_shows_the_odd_ones():
     statuses = [replace(PEER, rank=rank, where=f"line {rank % 100}") for rank in range(1024)]
     statuses[1] = HANDLER
-    lines = report.render(ENDS, statuses, 1024).splitlines()
+    lines = verdict.report(ENDS, statuses, 1024).splitlines()
     assert len(lines) < 25
     assert "  rank 1: in a collective, inside an exception handler: barrier" in lines
 

@@ -1,4 +1,4 @@
-"""Learns how this process is ending, which Python tells no exit handler.
+"""Learns how this process is ending, which Python tells no exit handler, and ends it by force.
 
 `os._exit` is wrapped so that a rank which ends that way is not taken for a killed one, and
 `sys.exit` for its code.
@@ -11,14 +11,18 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
-from suresave.distributed.guard import places
-from suresave.distributed.guard.observer import format_error
+import psutil
+
+from suresave.distributed.guard import main_thread
+from suresave.distributed.guard.main_thread import format_error
+
+_OUTPUT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class _Request:
         return any(dis.opname[opcode].startswith("RETURN_") for opcode in opcodes)
 
 
-exit_now = os._exit
+_stock_exit = os._exit
 
 _listeners: list[Callable[[Exit | None], None]] = []
 _request: _Request | None = None
@@ -62,7 +66,7 @@ def failure_in_shutdown() -> Exit | None:
     """For another thread: a failed program waits for its threads before any exit handler runs."""
     if not hasattr(sys, "last_traceback") and _request is None:
         return None
-    stack = places.main_stack()
+    stack = main_thread.main_stack()
     is_over = stack and (stack[-1].module, stack[-1].code.co_name) == ("threading", "_shutdown")
     return _failure() if is_over else None
 
@@ -143,3 +147,42 @@ def _wrap_os_exit() -> None:
     for module in list(sys.modules.values()):  # also after `from os import _exit`
         if type(module) is ModuleType and vars(module).get("_exit") is stock:
             vars(module)["_exit"] = _exit
+
+
+def briefly(action: Callable[[], object]) -> None:
+    """For output, whose lock or pipe the stuck main thread may be holding."""
+
+    def attempt() -> None:
+        with suppress(Exception):
+            action()
+
+    thread = threading.Thread(target=attempt, name="suresave-output", daemon=True)
+    with suppress(RuntimeError):
+        thread.start()
+        thread.join(_OUTPUT_SECONDS)
+        return
+    attempt()  # no thread can start in a starved process, or in one that is shutting down
+
+
+def end_process(code: int, rank_pids: Collection[int]) -> NoReturn:
+    """From any thread: the main one may never return."""
+    try:
+        briefly(lambda: (sys.stdout.flush(), sys.stderr.flush()))
+        _kill_helpers(psutil.Process(), rank_pids)
+    finally:
+        _stock_exit(code)
+
+
+def _kill_helpers(parent: psutil.Process, rank_pids: Collection[int]) -> None:
+    """Data loaders' workers and the like. Ranks that this one started end by themselves."""
+    for child in parent.children():
+        with suppress(psutil.Error, OSError):
+            is_detached = sys.platform != "win32" and os.getsid(child.pid) != os.getsid(0)
+            # A tracker removes the shared memory of those who have died, and then exits.
+            is_tracker = any(
+                "resource_tracker" in word or "torch_shm_manager" in word
+                for word in child.cmdline()
+            )
+            if not (child.pid in rank_pids or is_detached or is_tracker):
+                _kill_helpers(child, rank_pids)
+                child.kill()

@@ -1,4 +1,4 @@
-"""One rank's guard for the life of one process group: it looks, and carries out decisions."""
+"""One rank's guard for the life of one process group: it samples, and carries out decisions."""
 
 import faulthandler
 import math
@@ -10,39 +10,61 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from suresave import events
-from suresave.distributed.guard import ending, exits, interrupts, report, verdict
-from suresave.distributed.guard.liaison import Decision, Liaison
-from suresave.distributed.guard.observer import Observer, handled_error
-from suresave.distributed.guard.roster import Roster
-from suresave.distributed.guard.status import Status
+import psutil
 
-_LOOK_SECONDS = 0.25
+from suresave import events
+from suresave.distributed.guard import exits, interrupts, main_thread, verdict
+from suresave.distributed.guard.local_ranks import LocalRanks
+from suresave.distributed.guard.main_thread import Sampler, handled_error
+from suresave.distributed.guard.status_exchange import Decision, StatusExchange
+from suresave.distributed.guard.verdict import Status
+
+_SAMPLE_SECONDS = 0.25
 _JOIN_SECONDS = 1.0
 _ANNOUNCE_SECONDS = 3.0
-_GOODBYE_SECONDS = 2.0
+_LEAVE_SECONDS = 2.0
 _RECOVERED_SECONDS = 1.0
 _UNANSWERED_SECONDS = 1.75  # after Ctrl+C: with no word from the store, the rank decides alone
 _PRESS_MEMORY_SECONDS = 10.0  # a program that has run on for so long has dealt with it
 _STUCK_COPY_SECONDS = 5.0  # a copy also waits for the step that is queued before it
 _FAILED, _INTERRUPTED = 1, 130
+_STALLED_SAVE_SECONDS = 600
 
 
-class Watcher:
+class _SaveProgress:
+    """Keeps a save on storage that has hung from keeping the job alive for ever."""
+
+    def __init__(self) -> None:
+        self._written = 0
+        self._since = math.inf
+
+    def has_stalled(self, clock: float) -> bool:
+        written = self._written
+        with suppress(psutil.Error, OSError, AttributeError):  # macOS counts nothing
+            counters = getattr(psutil.Process(), "io_counters")()  # noqa: B009
+            written = getattr(counters, "write_chars", counters.write_bytes)
+        if written - self._written > 1 << 20 or clock < self._since:
+            self._written, self._since = written, clock
+        return clock - self._since > _STALLED_SAVE_SECONDS
+
+
+class Watchdog:
     def __init__(self, rank: int, world_size: int, grace: Callable[[], float]) -> None:
         self._rank = rank
         self._world_size = world_size
         self._grace = grace
-        self._observer = Observer(rank)
-        self._roster = Roster(rank)
-        self._liaison = Liaison(Status(rank, "working"), world_size, self._roster, grace)
-        self._waits_for_peers_saves = ending.launcher_kills_the_rest()
-        self._save_progress = ending.SaveProgress()
+        self._sampler = Sampler(rank)
+        self._local_ranks = LocalRanks(rank)
+        self._exchange = StatusExchange(
+            Status(rank, "working"), world_size, self._local_ranks, grace
+        )
+        self._waits_for_peers_saves = _launcher_kills_the_rest()
+        self._save_progress = _SaveProgress()
         self._failure: exits.Exit | None = None
         self._unwinding_since: float | None = None  # it destroyed its group while handling an error
         self._last_in_handler = 0.0
         self._decision: Decision | None = None
-        self._deadline = math.inf  # by the observer's clock
+        self._deadline = math.inf  # by the sampler's clock
         self._ending_since = math.inf  # by `time.monotonic`
         self._told_of_save = False
         self._ending = threading.Lock()
@@ -52,17 +74,17 @@ class Watcher:
     def start(self) -> None:
         interrupts.listen()
         self._thread.start()
-        self._liaison.start()
-        self._liaison.joined.wait(_JOIN_SECONDS)
+        self._exchange.start()
+        self._exchange.joined.wait(_JOIN_SECONDS)
 
     def group_destroyed(self) -> None:
         """In a `finally` block, this comes before the error that is about to end the rank."""
         if not isinstance(sys.exc_info()[1], Exception):
             self.leave()
         elif not self._left.is_set():
-            self._last_in_handler = self._observer.clock
+            self._last_in_handler = self._sampler.clock
             self._unwinding_since = time.time()
-            self._liaison.let_go_of_the_store(_GOODBYE_SECONDS)
+            self._exchange.let_go_of_the_store(_LEAVE_SECONDS)
 
     def process_ends(self, failure: exits.Exit | None) -> None:
         if self._left.is_set():
@@ -70,19 +92,19 @@ class Watcher:
         try:
             if failure is not None:
                 self._note_failure(failure)
-                self._liaison.announced.wait(_ANNOUNCE_SECONDS)
+                self._exchange.announced.wait(_ANNOUNCE_SECONDS)
                 while self._grace() and self._peers_are_saving() and not self._pressed_again():
-                    time.sleep(_LOOK_SECONDS)
+                    time.sleep(_SAMPLE_SECONDS)
             if (deadlock := self._deadlock()) is not None:
                 self._end(deadlock)
         finally:
             self.leave()
         if self._deadlock() is not None:  # it learnt of that only as it left
-            ending.end_process(_FAILED, self._roster.pids())
+            exits.end_process(_FAILED, self._local_ranks.pids())
         if failure is not None and failure.error and self._grace():
             # Destructors can hang on the other ranks, when no Python thread runs any more.
             with suppress(OSError, RuntimeError):
-                left = min(self._deadline - self._observer.clock, self._grace())
+                left = min(self._deadline - self._sampler.clock, self._grace())
                 quiet = os.open(os.devnull, os.O_WRONLY)
                 faulthandler.dump_traceback_later(max(left, 0) + 2, file=quiet, exit=True)
 
@@ -92,71 +114,71 @@ class Watcher:
         self._left.set()
         try:
             if threading.current_thread() is not self._thread:
-                self._thread.join(_GOODBYE_SECONDS)
+                self._thread.join(_LEAVE_SECONDS)
             if self._failure is None:
-                self._liaison.status = Status(self._rank, "finished")
-            self._liaison.close(_GOODBYE_SECONDS)
+                self._exchange.status = Status(self._rank, "finished")
+            self._exchange.close(_LEAVE_SECONDS)
         finally:
-            self._roster.leave()
+            self._local_ranks.leave()
 
     def _deadlock(self) -> Decision | None:
         """A rank that gets out of one was set free by another's end, and has not succeeded."""
-        decision = self._liaison.decision
+        decision = self._exchange.decision
         return decision if decision is not None and decision.reason == "deadlock" else None
 
     def _run(self) -> None:
         try:
-            while not self._left.wait(_LOOK_SECONDS):
+            while not self._left.wait(_SAMPLE_SECONDS):
                 with suppress(MemoryError):
-                    self._look()
+                    self._check()
         except Exception as error:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         """A stale status could get the job killed, so from now on this rank is always at work."""
-        self._liaison.status = Status(self._rank, "working")
-        self._roster.note_writing(False)
+        self._exchange.status = Status(self._rank, "working")
+        self._local_ranks.note_writing(False)
         events.warning(
             "guard-off", f"The hang guard is off on rank {self._rank}, as it failed: {error!r}."
         )
 
-    def _look(self) -> None:
-        status = self._with_interrupt(self._observer.look())
+    def _check(self) -> None:
+        status = self._with_interrupt(self._sampler.sample())
         if self._failure is None and (failure := exits.failure_in_shutdown()) is not None:
             self._note_failure(failure)
         if self._failure is None:
-            self._liaison.status = status
+            self._exchange.status = status
         if self._failure is not None:  # which the main thread may have noted just now
-            self._liaison.status = self._failed_status(self._failure)
+            self._exchange.status = self._failed_status(self._failure)
         elif self._has_recovered():
             self.leave()
             return
         is_saving = self._is_saving(status)
-        self._roster.note_writing(is_saving)
+        self._local_ranks.note_writing(is_saving)
         if verdict.concern(status, self._grace()) == "interrupt":
-            self._liaison.wake()
+            self._exchange.wake()
 
         is_stuck = status.interrupt == "pending" or (status.interrupt and status.is_waiting)
         if is_stuck and self._pressed_again():
             self._end(Decision("interrupt", 0, "Ending the job at a second Ctrl+C."))
-        self._adopt(self._liaison.decision, status)
+        self._adopt(self._exchange.decision, status)
         self._adopt(self._decide_alone(status), status)
-        if self._decision is None or self._observer.clock < self._deadline:
+        if self._decision is None or self._sampler.clock < self._deadline:
             return
         if not (is_saving or self._peers_are_saving()) or self._pressed_again():
             self._end(self._decision)
         if is_saving and not self._told_of_save:
             self._told_of_save = True
             message = f"Rank {self._rank} finishes its save first. Ctrl+C twice ends it now."
-            ending.briefly(lambda: events.warning("guard-report", message))
+            exits.briefly(lambda: events.warning("guard-report", message))
 
     def _with_interrupt(self, status: Status) -> Status:
         if not (presses := interrupts.presses()):
             return status
-        age, native = time.monotonic() - presses[-1], self._observer.native_seconds
+        age, native = time.monotonic() - presses[-1], self._sampler.native_seconds
         if age - native > _PRESS_MEMORY_SECONDS:
             return status
-        earliest, latest = self._observer.last_python
+        earliest, latest = self._sampler.last_python
         is_pending = latest < presses[-1]
         if earliest < presses[-1] <= latest:  # too close to call, but no signal breaks such a wait
             is_pending = status.is_waiting and not isinstance(handled_error(), KeyboardInterrupt)
@@ -172,15 +194,15 @@ class Watcher:
 
     def _pressed_again(self) -> bool:
         presses, now = interrupts.presses(), time.monotonic()
-        if len(presses) < 2 or now - presses[1] < 2 * _LOOK_SECONDS:  # the program goes first
+        if len(presses) < 2 or now - presses[1] < 2 * _SAMPLE_SECONDS:  # the program goes first
             return False
-        stopped_at = min(now - self._observer.native_seconds, self._ending_since)
+        stopped_at = min(now - self._sampler.native_seconds, self._ending_since)
         return presses[0] > stopped_at - _PRESS_MEMORY_SECONDS
 
     def _decide_alone(self, status: Status) -> Decision | None:
-        silence = time.monotonic() - self._liaison.last_exchange
+        silence = time.monotonic() - self._exchange.last_exchange
         waited = status.still_seconds - verdict.INTERRUPT_SECONDS
-        decided = self._liaison.decision
+        decided = self._exchange.decision
         if decided is not None and decided.reason == "interrupt":
             return None
         if status.interrupt != "pending" or min(silence, waited) < _UNANSWERED_SECONDS:
@@ -188,7 +210,7 @@ class Watcher:
         found = verdict.judge([status], self._world_size, self._grace())
         if found is None or found.reason != "interrupt":
             return None
-        return Decision("interrupt", 0, report.render(found, [status], self._world_size))
+        return Decision("interrupt", 0, verdict.report(found, [status], self._world_size))
 
     def _adopt(self, decision: Decision | None, status: Status) -> None:
         if decision is None or decision.ends_in_seconds is None:
@@ -196,34 +218,35 @@ class Watcher:
         seconds = decision.ends_in_seconds
         if decision.reason != "interrupt" and not self._grace():
             return
-        if status.interrupt == "handled" and status.still_seconds < 1 and not seconds:
+        has_just_moved = status.still_seconds < verdict.RECENT_SECONDS
+        if status.interrupt == "handled" and has_just_moved and not seconds:
             seconds = self._grace() or math.inf  # it is busy stopping in its own way
-        if self._observer.clock + seconds < self._deadline:
-            self._decision, self._deadline = decision, self._observer.clock + seconds
+        if self._sampler.clock + seconds < self._deadline:
+            self._decision, self._deadline = decision, self._sampler.clock + seconds
             self._ending_since = min(self._ending_since, time.monotonic())
 
     def _is_saving(self, status: Status) -> bool:
         # A save that waits for a device which waits for other ranks will never finish. One that
         # has its copy goes on, wherever the main thread stands.
-        if not status.is_writing or self._observer.device_wait_seconds > _STUCK_COPY_SECONDS:
+        if not status.is_writing or self._sampler.device_wait_seconds > _STUCK_COPY_SECONDS:
             return False
-        return self._decision is None or not self._save_progress.has_stalled(self._observer.clock)
+        return self._decision is None or not self._save_progress.has_stalled(self._sampler.clock)
 
     def _peers_are_saving(self) -> bool:
-        return self._waits_for_peers_saves and self._roster.others_are_writing()
+        return self._waits_for_peers_saves and self._local_ranks.others_are_writing()
 
     def _has_recovered(self) -> bool:
         if self._unwinding_since is None:
             return False
         if handled_error() is not None or hasattr(sys, "last_value"):
-            self._last_in_handler = self._observer.clock
-        return self._observer.clock - self._last_in_handler > _RECOVERED_SECONDS
+            self._last_in_handler = self._sampler.clock
+        return self._sampler.clock - self._last_in_handler > _RECOVERED_SECONDS
 
     def _note_failure(self, failure: exits.Exit) -> None:
         self._failure = self._failure or failure
         self._ending_since = min(self._ending_since, time.monotonic())
-        self._liaison.status = self._failed_status(self._failure)
-        self._liaison.wake()
+        self._exchange.status = self._failed_status(self._failure)
+        self._exchange.wake()
 
     def _failed_status(self, failure: exits.Exit) -> Status:
         since = self._unwinding_since or failure.time
@@ -232,14 +255,21 @@ class Watcher:
     def _end(self, decision: Decision) -> None:
         self._ending.acquire()  # for good: the main thread may come here too
         try:
-            if self._roster.claim("last-words"):
-                ending.briefly(lambda: events.error("guard-ending", decision.last_words))
-            if self._liaison.decision is not None:  # else the others must find this rank dead
-                self._liaison.status = Status(self._rank, "finished", "ended by the guard")
-                self._liaison.close(_JOIN_SECONDS)
-                self._roster.leave()
+            if self._local_ranks.claim("final-message"):
+                exits.briefly(lambda: events.error("guard-ending", decision.message))
+            if self._exchange.decision is not None:  # else the others must find this rank dead
+                self._exchange.status = Status(self._rank, "finished", "ended by the guard")
+                self._exchange.close(_JOIN_SECONDS)
+                self._local_ranks.leave()
                 # Together, or the others would bury the report under their broken connections.
-                self._roster.wait_until_empty(_JOIN_SECONDS)
+                self._local_ranks.wait_until_empty(_JOIN_SECONDS)
         finally:
             code = _INTERRUPTED if decision.reason == "interrupt" else _FAILED
-            ending.end_process(code, self._roster.pids())
+            exits.end_process(code, self._local_ranks.pids())
+
+
+def _launcher_kills_the_rest() -> bool:
+    """Whether one rank's exit gets the others on its machine killed, in mid-save or not."""
+    stack = main_thread.main_stack()
+    is_spawned = any(call.module == "torch.multiprocessing.spawn" for call in stack)
+    return is_spawned or "TORCHELASTIC_RUN_ID" in os.environ

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from suresave.distributed.guard import observer, places
+from suresave.distributed.guard import main_thread
 
 
 def place_inside(call, on_accelerator):
@@ -15,7 +15,7 @@ def place_inside(call, on_accelerator):
     seen = []
 
     def native(*arguments):
-        seen.append(places.classify(places.stack_of(sys._getframe(1)), on_accelerator))
+        seen.append(main_thread.classify(main_thread.stack_of(sys._getframe(1)), on_accelerator))
 
     call(SimpleNamespace(item=native, to=native, wait=native, sleep=native))
     return seen[0]
@@ -39,11 +39,11 @@ def test_a_native_call_is_known_by_its_name(call, with_gpu, without):
 
 def stillness_during(work):
     done, seen = threading.Event(), []
-    watching = observer.Observer(0)
+    watching = main_thread.Sampler(0)
 
     def watch():
         while not done.wait(0.25):
-            seen.append(watching.look().still_seconds)
+            seen.append(watching.sample().still_seconds)
 
     thread = threading.Thread(target=watch)
     thread.start()
@@ -54,7 +54,7 @@ def stillness_during(work):
 
 
 def test_a_loop_that_is_in_the_same_call_at_every_glance_is_moving(monkeypatch):
-    monkeypatch.setattr(observer, "_has_gpu", lambda: True)  # so that CPU time is no help
+    monkeypatch.setattr(main_thread, "_has_gpu", lambda: True)  # so that CPU time is no help
 
     def loop():
         for _ in range(15):

@@ -15,13 +15,13 @@ from contextlib import suppress
 
 import psutil
 
-from suresave.distributed.guard.status import Status
+from suresave.distributed.guard.verdict import Status
 
 _ENTRY = re.compile(r"(rank|writing)-(\d+)-(\d+)")
 _STALE_SECONDS = 60
 
 
-class Roster:
+class LocalRanks:
     def __init__(self, rank: int) -> None:
         self._own = f"{rank}-{os.getpid()}"
         self._is_writing = False
@@ -123,3 +123,40 @@ def _sweep(start: str) -> None:
             is_old = time.time() - entry.stat(follow_symlinks=False).st_mtime > _STALE_SECONDS
             if is_old and not _living(entry.path, "rank"):
                 shutil.rmtree(entry.path, ignore_errors=True)
+
+
+class FolderStore:
+    """A store in the ranks' folder, for after the job's own store has gone.
+
+    torch's FileStore would abort the process if the last rank to leave had removed the folder.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def add(self, key: str, amount: int) -> int:
+        with open(self._path(key), "ab", buffering=0) as counter:
+            counter.write(b"." * amount)
+            return counter.tell()
+
+    def append(self, key: str, value: bytes) -> None:
+        with open(self._path(key), "ab", buffering=0) as file:
+            file.write(value)
+
+    def set(self, key: str, value: bytes) -> None:
+        self.append(f"{key}.{os.getpid()}", value)
+        os.replace(self._path(f"{key}.{os.getpid()}"), self._path(key))
+
+    def check(self, keys: list[str]) -> bool:
+        return all(os.path.exists(self._path(key)) for key in keys)
+
+    def get(self, key: str) -> bytes:
+        with open(self._path(key), "rb") as file:
+            return file.read()
+
+    def delete_key(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            os.remove(self._path(key))
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self._folder, "key-" + key.replace("/", "-"))
