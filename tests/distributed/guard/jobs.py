@@ -5,9 +5,11 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -16,9 +18,11 @@ import torch.distributed as dist
 import suresave
 from suresave import events
 from suresave.distributed.guard import guard
+from suresave.distributed.guard.main_thread import Sampler
 from tests import rigs
 
 GRACE = 1
+SHORT_GRACE = 0.4  # where no rank has to end by itself within it
 # Several times the grace, with room for the guard to ask, hear and act if it wrongly would.
 LONG = 4
 ALLOWANCE = 5
@@ -43,6 +47,39 @@ def mark(name):
 
 def wait_for(name):
     rigs.wait_until(lambda: os.path.exists(name))
+
+
+def counted(name, function):
+    """Counts the calls that have returned, in a file for each rank."""
+
+    def counting(*arguments):
+        result = function(*arguments)
+        with open(f"{name}-{os.getpid()}.count", "ab") as file:
+            file.write(b".")
+        return result
+
+    return counting
+
+
+def wait_for_more(number, name, folder=".", pid="*"):
+    """Until the guard has had so many more chances to do what it must not."""
+
+    def count():
+        return sum(path.stat().st_size for path in Path(folder).glob(f"{name}-{pid}.count"))
+
+    goal = count() + number
+    rigs.wait_until(lambda: count() >= goal, 60)
+
+
+def mark_once_blocked(rank):
+    """A mark by the main thread itself would come before it is inside the native call."""
+
+    def watch(sampler):
+        while not sampler.sample().is_waiting:
+            time.sleep(0.02)
+        mark(f"blocked-{rank}")
+
+    threading.Thread(target=watch, args=[Sampler(rank)], daemon=True).start()
 
 
 def deadlock(rank, failing=1):
@@ -129,6 +166,12 @@ class Job:
 
     def stuck_since(self):
         return self.time_of(*(f"stuck-{rank}" for rank in range(self.size)))
+
+    def wait_until_blocked(self, ranks=None):
+        self.time_of(*(f"blocked-{rank}" for rank in ranks or range(self.size)))
+
+    def wait_for_more(self, number, name, rank=None):
+        wait_for_more(number, name, self.folder, "*" if rank is None else self.ranks[rank].pid)
 
     def wait_for_output(self, text):
         rigs.wait_until(lambda: (self.folder / "output").exists() and text in self.output, 60)

@@ -15,6 +15,7 @@ from suresave.storage import activity
 from tests.distributed.guard.jobs import (
     ALLOWANCE,
     GRACE,
+    SHORT_GRACE,
     deadlock,
     hang,
     is_gone,
@@ -23,17 +24,18 @@ from tests.distributed.guard.jobs import (
     save_slowly,
     step,
     wait_for,
+    wait_for_more,
     work_for_ever,
 )
 from tests.rigs import posix_only, wait_until
 
-pytestmark = posix_only
+pytestmark = [posix_only, pytest.mark.usefixtures("quick_guard")]
 
 
 @pytest.mark.parametrize(("size", "failing"), [(2, 0), (4, 2)])
 def test_a_collective_in_a_handler_ends_every_rank_with_one_report(tmp_path, size, failing):
-    with running(tmp_path, lambda rank: deadlock(rank, failing), size) as job:
-        job.assert_ends_in_failure(job.stuck_since(), GRACE + ALLOWANCE)
+    with running(tmp_path, lambda rank: deadlock(rank, failing), size, SHORT_GRACE) as job:
+        job.assert_ends_in_failure(job.stuck_since(), SHORT_GRACE + ALLOWANCE)
     assert job.output.count("Ending the job") == job.output.count("Where each rank was") == 1
     assert f"The first error, on rank {failing}:" in job.output
     assert 'raise RuntimeError("setStorage' in job.output
@@ -60,8 +62,8 @@ def test_peers_in_a_backward_pass_or_an_asynchronous_collective_count_as_stuck(t
             finally:
                 dist.barrier()
 
-    with running(tmp_path, body, 3) as job:
-        job.assert_ends_in_failure(job.stuck_since(), GRACE + ALLOWANCE)
+    with running(tmp_path, body, 3, SHORT_GRACE) as job:
+        job.assert_ends_in_failure(job.stuck_since(), SHORT_GRACE + ALLOWANCE)
     assert "rank 0: in a backward pass" in job.output
     assert "rank 1: in a collective: body" in job.output
 
@@ -69,17 +71,17 @@ def test_peers_in_a_backward_pass_or_an_asynchronous_collective_count_as_stuck(t
 def test_the_grace_time_counts_from_when_the_last_rank_stood_still(tmp_path):
     def body(rank):
         if rank == 0:
-            time.sleep(3)
+            wait_for_more(1, "verdicts")  # by when rank 1 has stood for the grace time
             hang(rank)
         try:
             raise ValueError("early")
         except ValueError:
             hang(rank)
 
-    with running(tmp_path, body, grace=2) as job:
+    with running(tmp_path, body) as job:
         since = job.stuck_since()
-        job.assert_ends_in_failure(since, 2 + ALLOWANCE)
-        assert time.time() - since > 2
+        job.assert_ends_in_failure(since, GRACE + ALLOWANCE)
+        assert time.time() - since > GRACE
 
 
 def test_a_rank_that_swallows_the_broken_connection_still_fails(tmp_path):
@@ -89,8 +91,8 @@ def test_a_rank_that_swallows_the_broken_connection_still_fails(tmp_path):
         except RuntimeError:
             pass
 
-    with running(tmp_path, body) as job:
-        job.assert_ends_in_failure(job.stuck_since(), GRACE + ALLOWANCE)
+    with running(tmp_path, body, grace=SHORT_GRACE) as job:
+        job.assert_ends_in_failure(job.stuck_since(), SHORT_GRACE + ALLOWANCE)
 
 
 @pytest.mark.parametrize("dying", [0, 2])
@@ -118,8 +120,8 @@ def test_an_error_ends_the_peers_also_after_the_group_was_destroyed_on_its_way(t
         finally:
             dist.destroy_process_group()
 
-    with running(tmp_path, body) as job:
-        job.assert_ends_in_failure(job.time_of("failed"), GRACE + ALLOWANCE)
+    with running(tmp_path, body, grace=SHORT_GRACE) as job:
+        job.assert_ends_in_failure(job.time_of("failed"), SHORT_GRACE + ALLOWANCE)
     assert f"The first error, on rank {dying}:" in job.output
     assert f"rank {1 - dying}: at work" in job.output
 
@@ -160,9 +162,12 @@ def test_a_save_in_flight_is_finished_first(tmp_path, under_torchrun):
         deadlock(rank)
 
     environment = {"TORCHELASTIC_RUN_ID": "test"} if under_torchrun else {}
-    with running(tmp_path, body, environment=environment) as job:
+    with running(tmp_path, body, grace=SHORT_GRACE, environment=environment) as job:
         job.wait_for_output("Rank 0 finishes its save first")
-        job.ranks[1].join(1.5 if under_torchrun else 60)
+        if under_torchrun:
+            job.wait_for_more(8, "samples", rank=1)
+        else:
+            job.ranks[1].join(60)
         # torchrun would answer rank 1's exit by killing rank 0.
         assert job.running() == [True, under_torchrun]
         job.release("go-on")
@@ -215,7 +220,7 @@ def test_ending_a_rank_ends_its_workers_but_not_what_it_has_detached(tmp_path):
                 (tmp_path / name).write_text(str(pid))
         deadlock(rank)
 
-    with running(tmp_path, body) as job:
+    with running(tmp_path, body, grace=SHORT_GRACE) as job:
         try:
             assert all(job.exit_codes())
             wait_until(lambda: is_gone(int((tmp_path / "worker").read_text())), timeout=10)
@@ -232,7 +237,7 @@ def test_with_no_grace_a_deadlock_is_only_reported(tmp_path):
 
     with running(tmp_path, body) as job:
         job.wait_for_output("this is only a report")
-        job.ranks[0].join(2)
+        job.wait_for_more(2, "verdicts")
         assert job.running() == [True, True]
     assert "setStorage" in job.output
 
@@ -245,15 +250,16 @@ def test_with_no_grace_a_death_is_only_reported(tmp_path):
 
     with running(tmp_path, body, grace=0) as job:
         job.ranks[1].join(60)
-        job.ranks[0].join(1.5)
+        job.wait_for_output("this is only a report")
+        job.wait_for_more(8, "samples", rank=0)
         job.release("go-on")
         assert job.exit_codes() == [0, 1]
     assert "this is only a report" in job.output
 
 
 def test_a_standstill_with_no_error_is_reported_once_and_not_ended(tmp_path):
-    with running(tmp_path, hang, 3) as job:
+    with running(tmp_path, hang, 3, SHORT_GRACE) as job:
         job.wait_for_output("This is only a report")
-        job.ranks[0].join(2.5)
+        job.wait_for_more(2, "verdicts")
         assert all(job.running())
     assert job.output.count("ranks 0-2: in a collective: recv") == 1
