@@ -1,5 +1,6 @@
 """Real gloo ranks on loopback, and a model to shard over them."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ def run_ranks(size, function, timeout=timedelta(seconds=200)):
     port, results = multiprocessing.RawValue("i", 0), multiprocessing.SimpleQueue()
 
     def rank_main(rank):
+        gc.freeze()  # a collection would copy every page that the rank shares with the test
         try:
             if rank == 0:
                 store = dist.TCPStore("127.0.0.1", 0, size, True, wait_for_workers=False)

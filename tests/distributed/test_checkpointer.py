@@ -1,5 +1,6 @@
 """The same three lines on every rank."""
 
+import importlib
 import os
 import random
 import signal
@@ -23,6 +24,12 @@ from tests.distributed.jobs import Sharded, leftovers, notices, run_ranks
 from tests.states import flip_bit
 
 pytestmark = [needs_checkpointer, rigs.linux_only, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ranks_inherit_what_is_slow_to_import():
+    for name in ("torch._dynamo", "torch.distributed.fsdp", "suresave.distributed.dcp_writer"):
+        importlib.import_module(name)
 
 
 def replicated(rank):
@@ -318,6 +325,7 @@ def test_killed_in_a_save_torchrun_restarts_the_job_from_a_whole_checkpoint(tmp_
     assert (steps_in(tmp_path / "killed"), leftovers(tmp_path / "killed")) == ([9], [])
 
 
+@pytest.mark.slow
 def test_any_rank_killed_at_random_moments_leaves_a_whole_checkpoint(tmp_path):
     rng = random.Random(0)
     expected = run_ranks(
