@@ -33,7 +33,7 @@ from suresave.tensors.private import SHARE_OF_GROUP_TIMEOUT, process_group_timeo
 
 LONGEST_WRITE_SECONDS = 4 * 3600
 _REMINDER_SECONDS = 30
-_ANSWER_SECONDS, _SECONDS_A_RANK = 0.1, 0.001  # at most 1,000 operations a second in all
+_ANSWER_SECONDS, _SECONDS_A_RANK = 0.1, 0.001  # for a channel, at most 1,000 polls a second in all
 _LEAVE_SECONDS = 3
 _PIECE_BYTES = 1 << 20  # torch's store closes the connection at a value over 8 MiB
 
@@ -110,10 +110,8 @@ def current() -> Coordinator:
         return Coordinator()
     if not _is_listening:
         _is_listening = True
-        exits.listen(lambda failure: _leave(failure is not None))
-        internals.on_default_group_change(
-            lambda _: _leave(isinstance(sys.exc_info()[1], Exception))
-        )
+        exits.listen(_process_ends)
+        internals.on_default_group_change(_group_changed)
     if _current is None:
         store = JobStore(internals.own_connection(), internals.attempt_prefix())
         hosted = internals.default_store() if internals.hosts_the_store() else None
@@ -121,11 +119,16 @@ def current() -> Coordinator:
     return _current
 
 
-def _leave(has_failed: bool) -> None:
+def _process_ends(failure: exits.Exit | None) -> None:
+    if _current is not None:  # it stays current, or a later exit handler would reuse its keys
+        _current.leave(has_failed=failure is not None)
+
+
+def _group_changed(exists: bool) -> None:
     global _current
     leaving, _current = _current, None
     if leaving is not None:
-        leaving.leave(has_failed=has_failed)
+        leaving.leave(has_failed=isinstance(sys.exc_info()[1], Exception))
 
 
 def world_size() -> int:
