@@ -84,8 +84,11 @@ class Counting:
         self.store, self.calls = store, Counter()
 
     def __getattr__(self, name: str) -> object:
-        self.calls[threading.current_thread().name == "suresave-coordinator"] += 1
-        return getattr(self.store, name)
+        def counted(*arguments: object) -> object:
+            self.calls[threading.current_thread().name == "suresave-coordinator"] += 1
+            return getattr(self.store, name)(*arguments)
+
+        return counted
 
 
 def simulate(port: int, size: int) -> None:
