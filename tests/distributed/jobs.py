@@ -1,9 +1,12 @@
 """Real gloo ranks on loopback, and a model to shard over them."""
 
+import gc
 import logging
 import multiprocessing
 import os
+import threading
 import traceback
+from collections import Counter
 from datetime import timedelta
 
 import torch
@@ -20,6 +23,7 @@ def run_ranks(size, function, timeout=timedelta(seconds=200)):
     port, results = multiprocessing.RawValue("i", 0), multiprocessing.SimpleQueue()
 
     def rank_main(rank):
+        gc.freeze()  # a collection would copy every page that the rank shares with the test
         try:
             if rank == 0:
                 store = dist.TCPStore("127.0.0.1", 0, size, True, wait_for_workers=False)
@@ -49,6 +53,21 @@ def run_ranks(size, function, timeout=timedelta(seconds=200)):
         for process in ranks:
             process.kill()
             process.join()
+
+
+class CountingStore:
+    """Counts the operations outside the coordinator's thread, and lacks those that are `hidden`."""
+
+    def __init__(self, store, hidden=()):
+        self._store, self._hidden, self.calls = store, hidden, Counter()
+
+    def __getattr__(self, name):
+        if name in self._hidden:
+            raise AttributeError(name)
+        method = getattr(self._store, name)
+        if threading.current_thread().name == "suresave-coordinator":
+            return method
+        return lambda *arguments: self.calls.update([name]) or method(*arguments)
 
 
 def notices():
