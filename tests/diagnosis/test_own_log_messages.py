@@ -11,9 +11,7 @@ from torch import nn
 from suresave import Checkpointer, events
 from suresave.diagnosis import explain_exit, explain_text
 from suresave.diagnosis.reasoning import diagnose_text
-from suresave.distributed.guard import report
-from suresave.distributed.guard.status import Status
-from suresave.distributed.guard.verdict import Reason, Verdict
+from suresave.distributed.guard.verdict import Reason, Status, Verdict, report
 from suresave.policy.forecast import forecast
 from suresave.policy.retention import Last
 from tests.checkpointer import needs_checkpointer
@@ -36,7 +34,7 @@ def said(message: str) -> str:
 
 def guard_report(reason: Reason, troubled: Status, grace: float | None = 20) -> str:
     statuses = [Status(0, "backward", "backward (graph.py:9)", 30), troubled]
-    return said(report.render(Verdict(reason, 1, grace), statuses, 2))
+    return said(report(Verdict(reason, 1, grace), statuses, 2))
 
 
 def deadlock(error: str) -> str:

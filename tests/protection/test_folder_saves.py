@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from suresave import CheckpointError, events
-from suresave.distributed import party
+from suresave.distributed import coordinator, joinable_save
 from suresave.protection import folder_saves
 from suresave.protection.protected_run import Run
 from suresave.protection.settings import Settings
@@ -108,7 +108,7 @@ def test_a_rank_that_is_two_saves_behind_adds_its_files_and_is_waited_for_again(
     tmp_path, save, monkeypatch
 ):
     """Rank 0 cannot know that this one runs with suresave, until it has made its first call."""
-    monkeypatch.setattr(party, "_STRANGER_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(joinable_save, "_UNENROLLED_PATIENCE_SECONDS", 0)
 
     def work(rank):
         if rank:
@@ -125,14 +125,22 @@ def test_a_rank_that_is_two_saves_behind_adds_its_files_and_is_waited_for_again(
 
 def enrol():
     """As an Accelerator does when it is made."""
-    party.current_party()
+    joinable_save.enrol()
     dist.barrier()
 
 
 @pytest.mark.parametrize("all_write", [True, False])
 def test_nothing_is_committed_while_a_rank_is_late(tmp_path, save, monkeypatch, all_write):
-    for name in ("_STRANGER_PATIENCE_SECONDS", "_NEWCOMER_PATIENCE_SECONDS", "_REMINDER_SECONDS"):
-        monkeypatch.setattr(party, name, 0.2 if "REMINDER" in name else 0)
+    for name in (
+        "_UNENROLLED_PATIENCE_SECONDS",
+        "_NEW_WRITER_PATIENCE_SECONDS",
+        "_REMINDER_SECONDS",
+    ):
+        monkeypatch.setattr(
+            coordinator if "REMINDER" in name else joinable_save,
+            name,
+            0.2 if "REMINDER" in name else 0,
+        )
     is_waiting = multiprocessing.Event()
 
     def work(rank):
@@ -149,7 +157,7 @@ def test_nothing_is_committed_while_a_rank_is_late(tmp_path, save, monkeypatch, 
 
 
 def test_a_rank_that_never_comes_fails_the_save(tmp_path, save, monkeypatch):
-    monkeypatch.setattr(party, "SHARE_OF_GROUP_TIMEOUT", 0.001)
+    monkeypatch.setattr(coordinator, "SHARE_OF_GROUP_TIMEOUT", 0.001)
 
     def work(rank):
         enrol()

@@ -21,8 +21,8 @@ from suresave.checkpointer.entries import LoaderEntry, OptimizerEntry, entries_o
 from suresave.checkpointer.saver import Metrics, Request, Saver, read_metrics
 from suresave.checkpointer.schedule import Schedule
 from suresave.checkpointer.step_boundary import Boundary
-from suresave.distributed.store_team import current_team
-from suresave.distributed.team import Team
+from suresave.distributed import coordinator
+from suresave.distributed.lockstep import Lockstep
 from suresave.errors import CheckpointError, StorageError
 from suresave.formats import labels
 from suresave.policy.forecast import Forecast, forecast
@@ -117,7 +117,9 @@ class Checkpointer:
         """
         self._open()
         self.wait()
-        label = resuming.resume(self._entries, self._folder, self._team, interrupted=interrupted)
+        label = resuming.resume(
+            self._entries, self._folder, self._lockstep, interrupted=interrupted
+        )
         self._must_resume = False
         if label is not None:
             self._start_at(label.step, saved=True)
@@ -138,11 +140,11 @@ class Checkpointer:
             self._metrics.update(metrics or {})
             if metrics and self._is_saved:
                 self._record_metrics(step, metrics)
-        if self._team.rank == 0:
+        if self._lockstep.rank == 0:
             self._updates.after_step(step)
         if self._job is not None and self._job.done():
             self._collect()
-        due = self._team.agree(self._proposal())
+        due = self._lockstep.agree(self._proposal())
         if due >= _STOP:
             self._stop(due - _STOP)
         if due == _SAVE or self._schedule.is_due_by_count(previous, step):
@@ -165,7 +167,7 @@ class Checkpointer:
         elif step == self._step:
             self._metrics.update(metrics or {})
         # Only once the outcome is in do all ranks know the same.
-        if self._job is not None and (self._team.size > 1 or self._job.done()):
+        if self._job is not None and (self._lockstep.size > 1 or self._job.done()):
             self._collect()
         if step == self._step and not self._is_saved:
             self._save()
@@ -197,7 +199,7 @@ class Checkpointer:
                 self._end_with(error)
         finally:
             self._signals.uninstall()
-            self._team.leave(linger=is_normal or self._is_stopping)
+            self._lockstep.leave(linger=is_normal or self._is_stopping)
             self._folder.close()
             self._is_open = False
 
@@ -205,8 +207,8 @@ class Checkpointer:
         if self._is_open:
             return
         background.wait_for_jobs(self._folder.path)
-        self._team: Team = current_team()
-        if self._team.size > 1:
+        self._lockstep = Lockstep(coordinator.current())
+        if self._lockstep.size > 1:
             from suresave.distributed.guard import ensure_guard
 
             ensure_guard()
@@ -215,9 +217,9 @@ class Checkpointer:
             self._folder.open()
             return os.urandom(4).hex(), len(self._folder.checkpoints)
 
-        token, count = self._team.all_decide("open the Checkpointer", lambda: None, open_folder)
+        token, count = self._lockstep.all_decide("open the Checkpointer", lambda: None, open_folder)
         self._must_resume = count > 0 and not self._step
-        self._saver = Saver(self._entries, self._folder, self._team, token)
+        self._saver = Saver(self._entries, self._folder, self._lockstep, token)
         self._rehearsals, self._is_stopping, self._is_open = 0, False, True
 
     def _start_at(self, step: int, *, saved: bool) -> None:
@@ -295,7 +297,7 @@ class Checkpointer:
                 next_up = (
                     "" if self._raises else " Training goes on, and the save is soon tried again."
                 )
-                newest = self._folder.describe_newest_good(afresh=self._team.rank > 0)
+                newest = self._folder.describe_newest_good(afresh=self._lockstep.rank > 0)
                 events.error(
                     "not-saved", f"Step {step:,} was NOT saved.\n{error}\n{newest}{next_up}"
                 )
@@ -320,12 +322,12 @@ class Checkpointer:
         except CheckpointError as error:
             self._is_saved = self._is_saved and self._job_step != self._step
             self._schedule.failed(self._job_step, time.monotonic())
-            if self._team.rank == 0:
+            if self._lockstep.rank == 0:
                 events.record("failed", cause=error.cause, step=self._job_step)
             if raises or self._raises:
                 raise
         else:
-            if self._schedule.succeeded() and self._team.rank == 0:
+            if self._schedule.succeeded() and self._lockstep.rank == 0:
                 events.warning(
                     "recovered", f"Saving works again: step {self._job_step:,} is on the disk."
                 )
@@ -349,7 +351,7 @@ class Checkpointer:
                     f"The metrics of step {step:,} were not recorded on the disk.\n{error}",
                 )
 
-        if self._team.rank == 0:
+        if self._lockstep.rank == 0:
             self._side_job = Job(self._folder.path, record)
             self._side_job.start(here=not self._in_background)
 
@@ -366,7 +368,7 @@ class Checkpointer:
                     )
 
     def _say_once(self, kind: events.Kind, message: str) -> None:
-        if self._team.rank == 0:
+        if self._lockstep.rank == 0:
             self._saver.warn_once(kind, [message])
 
     def _save_for_certain(self, ending: BaseException | None = None) -> None:
@@ -375,7 +377,7 @@ class Checkpointer:
         if not self._has_trained or self._is_saved:
             return
         step = self._step
-        in_update, moved = self._team.all_decide(
+        in_update, moved = self._lockstep.all_decide(
             f"save step {step}",
             lambda: (
                 bool(ending and stop_signals.came_from_update(ending)),
@@ -402,7 +404,7 @@ class Checkpointer:
                 f"It is saved as {name}, which resume(interrupted=True) takes. For a regular "
                 "checkpoint, make step() the last call before the block ends."
             )
-        if self._team.rank == 0:
+        if self._lockstep.rank == 0:
             events.warning("interrupted", f"{words} {self._folder.describe_newest_good()}")
 
     def _stop(self, number: int) -> None:
@@ -410,7 +412,7 @@ class Checkpointer:
         with suppress(CheckpointError):  # reported already, and made good by the next line
             self._collect()
         self._save_for_certain()
-        if self._team.rank == 0:
+        if self._lockstep.rank == 0:
             saved = f"step {self._step:,} is saved, and " if self._is_saved else ""
             saved = saved if self._step else "no step was trained, and "
             words = f"{signal.Signals(number).name}: {saved}the run ends here."
@@ -422,7 +424,7 @@ class Checkpointer:
 
     def _end_with(self, error: BaseException) -> None:
         """Save what is there. Whatever goes wrong with that, `error` is the one to be raised."""
-        self._team.give_up(_PATIENCE_AT_AN_ERROR_SECONDS)
+        self._lockstep.give_up(_PATIENCE_AT_AN_ERROR_SECONDS)
         with suppress(Exception):
             self.wait()
         is_own_failure = isinstance(error, CheckpointError) and stop_signals.came_from(
@@ -437,15 +439,20 @@ class Checkpointer:
         if not self._has_trained or is_own_failure:
             return
         has_loader = any(isinstance(entry, LoaderEntry) for entry in self._entries)
-        if lost_workers and has_loader and self._team.size == 1 and not self._boundary.what_moved():
+        if (
+            lost_workers
+            and has_loader
+            and self._lockstep.size == 1
+            and not self._boundary.what_moved()
+        ):
             self._stop(self._signals.stop_signal)
         name = type(error).__name__
         if stop_signals.came_from_update(error):
             why_not = "it came in the middle of the optimizer's step"
-        elif self._saver.is_sharded and self._team.size > 1:
+        elif self._saver.is_sharded and self._lockstep.size > 1:
             why_not = "a sharded checkpoint needs all ranks"
         else:
-            if self._team.is_first("save at an error"):
+            if self._lockstep.is_first("save at an error"):
                 self._save_interrupted(name)
             return
         newest = self._folder.describe_newest_good(afresh=True)

@@ -13,7 +13,7 @@ from suresave.checkpointer import conversion
 from suresave.checkpointer.directory import Folder
 from suresave.checkpointer.entries import Entry
 from suresave.checkpointer.rollback import Backup
-from suresave.distributed.team import Team
+from suresave.distributed.lockstep import Lockstep
 from suresave.errors import SUMMARIES, BadFileError, Cause, CheckpointError, in_context
 from suresave.formats import keypaths
 from suresave.formats.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ _DAMAGE: tuple[Cause, ...] = (
 
 
 def resume(
-    entries: Sequence[Entry], folder: Folder, team: Team, *, interrupted: bool
+    entries: Sequence[Entry], folder: Folder, lockstep: Lockstep, *, interrupted: bool
 ) -> Label | None:
     """Call it on every rank. None if the folder holds no checkpoints."""
 
@@ -38,31 +38,33 @@ def resume(
         folder.refresh()
         return resume_order(folder.checkpoints, interrupted=interrupted)
 
-    candidates = team.all_decide("resume", lambda: None, list_candidates)
+    candidates = lockstep.all_decide("resume", lambda: None, list_candidates)
     failures: list[tuple[Checkpoint, CheckpointError]] = []
     for candidate in candidates:
-        reading = _Reading(candidate, entries, team)
+        reading = _Reading(candidate, entries, lockstep)
         try:
-            team.all_decide("resume", reading.read, lambda _: None)
+            lockstep.all_decide("resume", reading.read, lambda _: None)
         except CheckpointError as error:
             if error.cause not in _DAMAGE or isinstance(error, NewerRelease):
                 raise
             failures.append((candidate, error))
             if error.cause != "non-finite":
                 folder.passed_over.add(candidate.path)
-            if team.rank == 0:
+            if lockstep.rank == 0:
                 words = f"Passing over {candidate.path}: {error._brief}"
                 events.warning("passed-over", words, path=candidate.path, cause=error.cause)
             continue
         backup = Backup()
         try:
-            team.all_decide("resume", functools.partial(reading.restore, backup), lambda _: None)
+            lockstep.all_decide(
+                "resume", functools.partial(reading.restore, backup), lambda _: None
+            )
         except CheckpointError as error:
             changed = phrasing.listing(backup.put_back())
             fate = f"{changed} may be partly restored." if changed else "Nothing was restored."
             error.args = (f"{error}\n{fate}",)
             raise
-        if team.rank == 0:
+        if lockstep.rank == 0:
             _announce(candidate, candidates, reading.remarks)
         return candidate.label
     if failures:
@@ -101,10 +103,12 @@ def _announce(taken: Checkpoint, candidates: Sequence[Checkpoint], remarks: Sequ
 class _Reading:
     """One rank's attempt at one checkpoint. Only `restore` changes anything."""
 
-    def __init__(self, checkpoint: Checkpoint, entries: Sequence[Entry], team: Team) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, entries: Sequence[Entry], lockstep: Lockstep
+    ) -> None:
         self._checkpoint = checkpoint
         self._entries = entries
-        self._team = team
+        self._lockstep = lockstep
         self._state: dict[str, Any] = {}
         self._shards: Any = None
         self.remarks: list[str] = []
@@ -140,7 +144,7 @@ class _Reading:
             raise BadFileError("incomplete-directory", f"It has no {FRAME_FILE}.")
         self._state = loading.load(frame, "cpu")
         self._shards = ShardReader(path, self._state[OWN_KEY]["metadata_crc"])
-        self._shards.verify(self._team.rank, self._team.size)
+        self._shards.verify(self._lockstep.rank, self._lockstep.size)
         for keys, name in self._state[OWN_KEY]["tensors"]:
             shape, dtype = self._shards.shape_and_dtype(name)
             stand_in = torch.empty(shape, dtype=dtype, device="meta")
@@ -166,17 +170,17 @@ class _Reading:
     def _mine(self) -> dict[str, Any]:
         """What this rank had of its own. With another number of ranks, that means nothing."""
         ranks = self._state[OWN_KEY]["ranks"]
-        mine = ranks[self._team.rank] if len(ranks) == self._team.size else {}
+        mine = ranks[self._lockstep.rank] if len(ranks) == self._lockstep.size else {}
         return {"entries": {}, "patches": {}, "notes": {}, **mine}
 
     def restore(self, backup: Backup) -> None:
-        mine, own, team = self._mine(), self._state.pop(OWN_KEY), self._team
+        mine, own, lockstep = self._mine(), self._state.pop(OWN_KEY), self._lockstep
         ranks = own["ranks"]
-        is_same_team = len(ranks) == team.size
+        has_same_ranks = len(ranks) == lockstep.size
         notes = {**own["notes"], **mine["notes"]}
         # Loaders come last: starting one forks workers, which should see the restored state.
         for entry in sorted(self._entries, key=lambda entry: entry.is_data):
-            if entry.is_data and not is_same_team:
+            if entry.is_data and not has_same_ranks:
                 continue
             backup.take(entry)
             live = functools.cache(entry.capture)
@@ -211,14 +215,14 @@ class _Reading:
             self.remarks.append(
                 f"{phrasing.listing(left_out)} could not be saved, and keeps its present value."
             )
-        if team.rank < len(ranks):
-            theirs = ranks[team.rank]
+        if lockstep.rank < len(ranks):
+            theirs = ranks[lockstep.rank]
             random_notes = {**own["notes"], **theirs["notes"]}.get(OWN_KEY, ())
             random_state.restore(conversion.rebuild(theirs["random"], random_notes, dict))
-        if not is_same_team:
+        if not has_same_ranks:
             self.remarks.append(
                 f"It holds the data positions of {phrasing.count(len(ranks), 'rank')}, and there "
-                f"are {team.size} now. All else is restored, but the data starts afresh."
+                f"are {lockstep.size} now. All else is restored, but the data starts afresh."
             )
             differing = {
                 name for each in ranks for name in (*each["entries"], *each.get("patches", ()))

@@ -17,7 +17,7 @@ from suresave.checkpointer import capturing
 from suresave.checkpointer.capturing import Capture, Digests, Personal
 from suresave.checkpointer.directory import SHARD_FILES, Folder
 from suresave.checkpointer.entries import Entry
-from suresave.distributed.team import Meeting, Team, outcome_of
+from suresave.distributed.lockstep import Barrier, Lockstep, outcome_of
 from suresave.errors import CheckpointError, StorageError
 from suresave.formats import labels
 from suresave.formats.labels import FRAME_FILE, LABEL_FILE, LABEL_RECORD, OWN_KEY, Label
@@ -58,11 +58,13 @@ class Request:
 
 
 class Saver:
-    def __init__(self, entries: Sequence[Entry], folder: Folder, team: Team, token: str) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], folder: Folder, lockstep: Lockstep, token: str
+    ) -> None:
         """`token` is the same on all ranks, and new for each Checkpointer."""
         self._entries = entries
         self._folder = folder
-        self._team = team
+        self._lockstep = lockstep
         self._token = token
         # All of a folder's jobs queue under its path.
         self._queue = PathTarget(folder.path, folder.path)
@@ -75,7 +77,7 @@ class Saver:
 
         `forecast` takes a checkpoint's size and the room for checkpoints.
         """
-        path, is_first = self._path(step), self._team.rank == 0
+        path, is_first = self._path(step), self._lockstep.rank == 0
         needs: list[tuple[BufferPool, int]] = []
 
         def plan_and_reserve() -> tuple[int, str]:
@@ -106,14 +108,14 @@ class Saver:
             for pool, nbytes in needs:
                 pool.warm(nbytes + nbytes // 100)  # the plain values may grow a little
 
-        self._team.all_decide("rehearse a save", plan_and_reserve, tell)
+        self._lockstep.all_decide("rehearse a save", plan_and_reserve, tell)
         return warm
 
     def _plan_a_rehearsal(self, capture: Capture, path: str, drop: bool) -> Prepared:
         if self.is_sharded:
             from suresave.distributed.dcp_writer import RankShards
 
-            return RankShards(capture.state, self._team.rank, path).prepared
+            return RankShards(capture.state, self._lockstep.rank, path).prepared
         state = {**capture.state, OWN_KEY: capture.own_part()}
         prepared = planning.prepare(
             state, "drop" if drop else "raise", path, last_record=(LABEL_RECORD, _HEALTH_BYTES)
@@ -124,48 +126,48 @@ class Saver:
 
     def start(self, request: Request, *, alone: bool = False) -> Job[None]:
         """Returns once the state may change. The job's outcome is the same on every rank."""
-        team = Team() if alone else self._team
-        meeting = team.meeting(f"save step {request.step}")
+        lockstep = Lockstep() if alone else self._lockstep
+        barrier = lockstep.barrier(f"save step {request.step}")
         path = self._path(request.step, request.interrupted is not None, self.is_sharded)
 
         def capture() -> tuple[Capture, Digests]:
             with _as_checkpoint_errors(path):
                 captured = Capture(self._entries, path, drop=True)
-                return captured, captured.digests() if team.size > 1 else {}
+                return captured, captured.digests() if lockstep.size > 1 else {}
 
         def personal() -> Personal | None:
-            if isinstance(own, CheckpointError) or team.size == 1:
+            if isinstance(own, CheckpointError) or lockstep.size == 1:
                 return None
-            theirs = meeting.hear() if team.rank else own[1]
+            theirs = barrier.hear() if lockstep.rank else own[1]
             with _as_checkpoint_errors(path):
                 return None if theirs is None else own[0].personal(own[1], theirs)
 
         own = outcome_of(capture)
         try:
-            meeting.bring("arrival", own if isinstance(own, CheckpointError) else None)
-            if team.rank == 0:
-                meeting.announce(None if isinstance(own, CheckpointError) else own[1])
-            meeting.bring("personal", mine := outcome_of(personal))
+            barrier.bring("arrival", own if isinstance(own, CheckpointError) else None)
+            if lockstep.rank == 0:
+                barrier.announce(None if isinstance(own, CheckpointError) else own[1])
+            barrier.bring("personal", mine := outcome_of(personal))
             if isinstance(mine, CheckpointError) and mine.cause == "rank-hang":
                 raise mine
         except CheckpointError as error:
             return self.queue(request, _raising(error))
         if self.is_sharded:
-            return self._start_shards(request, meeting, path, own)
-        if team.rank:
-            return self.queue(request, lambda: meeting.conclude(lambda: None))
+            return self._start_shards(request, barrier, path, own)
+        if lockstep.rank:
+            return self.queue(request, lambda: barrier.conclude(lambda: None))
         try:
-            ranks = self._gather_personal(meeting)
+            ranks = self._gather_personal(barrier)
             assert not isinstance(own, CheckpointError)
             with _as_checkpoint_errors(path):
-                return self._start_file(request, meeting, path, own[0], ranks)
+                return self._start_file(request, barrier, path, own[0], ranks)
         except CheckpointError as error:
             fail = _raising(error)
-            return self.queue(request, lambda: meeting.conclude(fail))
+            return self.queue(request, lambda: barrier.conclude(fail))
 
-    def _gather_personal(self, meeting: Meeting) -> list[Personal]:
-        meeting.gather("arrival")  # which raises what has failed on any rank
-        ranks: list[Personal] = meeting.gather("personal")
+    def _gather_personal(self, barrier: Barrier) -> list[Personal]:
+        barrier.gather("arrival")  # which raises what has failed on any rank
+        ranks: list[Personal] = barrier.gather("personal")
         for name in capturing.differing_weights(self._entries, ranks):
             self.warn_once(
                 "state",
@@ -182,7 +184,7 @@ class Saver:
         return job
 
     def _start_file(
-        self, request: Request, meeting: Meeting, path: str, capture: Capture, ranks: list[Personal]
+        self, request: Request, barrier: Barrier, path: str, capture: Capture, ranks: list[Personal]
     ) -> Job[None]:
         label = self._label(request, len(ranks))
         prepared = planning.prepare(
@@ -210,13 +212,13 @@ class Saver:
                 path, _with_health(label, [scan.health]), prepared.plan.nbytes, outcome.flaw
             )
 
-        return self._write(request, prepared, lambda taken: meeting.conclude(lambda: commit(taken)))
+        return self._write(request, prepared, lambda taken: barrier.conclude(lambda: commit(taken)))
 
-    def _start_shards(self, request: Request, meeting: Meeting, path: str, own: Any) -> Job[None]:
+    def _start_shards(self, request: Request, barrier: Barrier, path: str, own: Any) -> Job[None]:
         from suresave.distributed import dcp_writer
 
-        rank, policy = self._team.rank, replace(request.policy, rescue_dir=None)
-        tag = f"{self._token}-{crc32(meeting.name.encode()):08x}"
+        rank, policy = self._lockstep.rank, replace(request.policy, rescue_dir=None)
+        tag = f"{self._token}-{crc32(barrier.name.encode()):08x}"
         hidden = temporary_files.agreed_path(self._folder.path, "shards", tag)
         transaction, name = RenameTransaction(hidden, path), dcp_writer.file_name(rank)
 
@@ -230,8 +232,8 @@ class Saver:
 
         def finish(write: Callable[[], tuple[dcp_writer.Written, Health]]) -> None:
             try:
-                meeting.bring("report", outcome_of(write))
-                meeting.conclude(commit)
+                barrier.bring("report", outcome_of(write))
+                barrier.conclude(commit)
             except CheckpointError:
                 folders.discard(os.path.join(hidden, name))  # rank 0 may have cleared up before
                 with suppress(OSError):
@@ -240,12 +242,12 @@ class Saver:
 
         def commit() -> None:
             try:
-                written, healths = zip(*meeting.gather("report"), strict=True)
+                written, healths = zip(*barrier.gather("report"), strict=True)
                 with _as_checkpoint_errors(path), activity.doing("writing"):
                     self._folder.reclaim()
                     label = _with_health(self._label(request, len(written)), healths)
                     metadata = dcp_writer.metadata_of(written)
-                    own_part = own[0].own_part(self._gather_personal(meeting))
+                    own_part = own[0].own_part(self._gather_personal(barrier))
                     files = {
                         dcp_writer.METADATA_FILE: metadata,
                         FRAME_FILE: _saved_bytes(frame.with_(own_part, crc32(metadata))),

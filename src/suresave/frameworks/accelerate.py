@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from suresave import events
-from suresave.distributed.party import current_party
+from suresave.distributed import joinable_save
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.layouts import ACCELERATE
 from suresave.frameworks import Adapter, Hook
@@ -153,7 +153,7 @@ def _load(run: Run, call: Call) -> Any:
 def _enrol(run: Run, call: Call) -> None:
     call.proceed()
     with suppress(RuntimeError, TimeoutError):  # rank 0 then takes it for one without suresave
-        current_party()
+        joinable_save.enrol()
 
 
 def _prepare(run: Run, call: Call) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from suresave import events, phrasing
-from suresave.distributed.deepspeed_ranks import Ranks
+from suresave.distributed.lockstep import CollectiveLockstep
 from suresave.errors import CheckpointError
 from suresave.frameworks import Adapter, Hook
 from suresave.policy import rehearsal
@@ -236,7 +236,7 @@ class _Save:
         self._own_bytes = own_bytes
         is_per_node = engine.use_node_local_storage()
         self._writes_latest = (engine.local_rank if is_per_node else engine.global_rank) == 0
-        self._ranks = Ranks(engine.device)
+        self._ranks = CollectiveLockstep(engine.device)
         self._tag = ""
         self._written: list[str] = []
         self._transaction: PointerTransaction | None = None
@@ -256,7 +256,7 @@ class _Save:
         self._stock.create(info)
         assert self._run.staged is not None
         self._run.staged.watch(self._tag_folder, is_counted=self._writes_latest)
-        self._ranks.call_the_roll()
+        self._ranks.count_protected()
         if self._ranks.are_all_protected:
             self._transaction = self._agree_on_a_transaction()
         else:

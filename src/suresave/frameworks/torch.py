@@ -217,9 +217,9 @@ def _is_recording_a_graph(flag: Any) -> bool:
 
 def _patch_process_groups(module: ModuleType, run: Run) -> list[Hook]:
     """Switches the hang guard on for each. Until there is one, nothing runs."""
-    from suresave.distributed.guard import switch
+    from suresave.distributed import guard
 
-    switch.turn_on(lambda: run.settings.grace, overrule=False)
+    guard.turn_on(lambda: run.settings.grace, overrule=False)
     return []
 
 

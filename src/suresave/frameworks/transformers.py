@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from suresave import events, signals
-from suresave.distributed.team import ranks_named
+from suresave.distributed.coordinator import ranks_named
 from suresave.formats import keypaths
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.layouts import TRAINER, TRAINER_MARK

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from suresave import events
-from suresave.distributed.party import Party, current_party
+from suresave.distributed import joinable_save
+from suresave.distributed.joinable_save import JoinableSaves
 from suresave.errors import CheckpointError
 from suresave.protection import small_files
 from suresave.protection.protected_run import Run
@@ -31,7 +32,7 @@ class Folder:
 
 def why_not(ranks: int, device: Any, engines: Sequence[Any]) -> str | None:
     """What rules out staging for a whole job. All ranks come to the same answer."""
-    if device.type == "xla" or ranks > current_party().size:
+    if device.type == "xla" or ranks > joinable_save.enrol().size:
         return "its ranks share no torch.distributed store"
     writers = (type(getattr(engine, "checkpoint_engine", None)).__name__ for engine in engines)
     if any(writer.startswith(_WRITES_AFTER_RETURNING) for writer in writers):
@@ -55,13 +56,13 @@ def staged(
     The hidden folder goes into the first of `homes` that will do. `replaced` names what `target`
     holds of an earlier save. After the block, all who take part have their files on the disk.
     """
-    party = current_party() if ranks > 1 and not why_unstaged else Party()
+    saves = joinable_save.enrol() if ranks > 1 and not why_unstaged else JoinableSaves()
     with run.saving_a_folder() as files:
-        is_first = party.is_leader and os.environ.get("RANK", "0") == "0"
-        files.watch(target, is_counted=is_first if why_unstaged else party.is_leader)
+        is_first = saves.is_leader and os.environ.get("RANK", "0") == "0"
+        files.watch(target, is_counted=is_first if why_unstaged else saves.is_leader)
         create = partial(_create, run, target, homes, replaced, why_unstaged)
-        staging = party.join(os.path.abspath(target), create)
-        if not party.is_member:  # it saves alone, or elsewhere
+        staging = saves.join(os.path.abspath(target), create)
+        if not saves.is_member:  # it saves alone, or elsewhere
             yield Folder(target)
             return
         folder, transaction = Folder(target), None
@@ -74,14 +75,14 @@ def staged(
                 _record(transaction, has_failed=False)
             try:
                 yield folder
-                folder.absent_ranks = party.finish(all_write=all_write)
+                folder.absent_ranks = saves.finish(all_write=all_write)
                 # A rank on a disk that rank 0 does not see finds its hidden folder still there.
-                party.commit(
+                saves.commit(
                     lambda: _commit(run, transaction, target),
                     lambda: _commit(run, transaction and transaction.claim(), target),
                 )
             except BaseException as error:
-                is_last = party.fail(error)
+                is_last = saves.fail(error)
                 stack.close()
                 if transaction is not None and is_last:
                     transaction.abort()

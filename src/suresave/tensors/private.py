@@ -116,14 +116,6 @@ def process_group_timeout_seconds() -> float | None:
     return float(min(timeouts).total_seconds()) if timeouts else 600.0  # the lowest default
 
 
-def collective_count() -> int | None:
-    """How many collectives this rank has begun in the default group, if the back end counts."""
-    try:
-        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
-    except (AttributeError, RuntimeError):
-        return None
-
-
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The model inside DDP, DataParallel and `torch.compile`."""
     while True:
