@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from rich.filesize import decimal
-
 _TIME_UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 
 def size(nbytes: float) -> str:
+    from rich.filesize import decimal  # on use, as every trainer and command imports this file
+
     rounded = round(float(f"{nbytes:.3g}"))
     whole = max(round(nbytes), rounded, key=lambda n: len(str(n)))  # 1.0 MB, and not 1,000 kB
     return decimal(whole, precision=1 if len(str(whole)) % 3 else 0)  # 12.3 MB, but 123 MB

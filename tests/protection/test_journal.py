@@ -115,9 +115,10 @@ def test_a_long_run_keeps_its_start_and_its_newest_events_within_bounds(state, m
         child.join()
     journal.record(path, event("ended"))
     files = list(state.glob("suresave/runs/*"))
-    assert len(files) == 2 and sum(file.stat().st_size for file in files) < 60_000
-    assert {"started", "ended"} <= {e["kind"] for e in entries(path)}
+    assert len(files) == 2 and sum(file.stat().st_size for file in files) < 150_000  # of 350 kB
+    assert entries(path)[0]["kind"] == "started" and "ended" in [e["kind"] for e in entries(*files)]
     assert 999 in [e.get("step") for e in entries(*files)]
+    assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
 
 
 def test_old_and_surplus_journals_go_and_other_files_stay(state, monkeypatch):

@@ -15,8 +15,11 @@ from itertools import pairwise
 from typing import Any
 
 from suresave.events import Event
-from suresave.storage import targets
+from suresave.storage import folders, targets
+from suresave.storage.atomic_file import AtomicFile
 from suresave.storage.os import system
+from suresave.storage.pipeline import plain_file_of
+from suresave.storage.targets import PathTarget
 
 _FIELDS = frozenset(
     {"version", "kind", "time", "pid", "path", "nbytes", "seconds", "cause", "flaw", "step"}
@@ -101,13 +104,17 @@ def _one_appender(path: str) -> AbstractContextManager[object]:
 
 
 def _start_anew(path: str) -> None:
+    """`path` exists throughout, and always begins with the run's start."""
     older = path.removesuffix(".jsonl") + ".older.jsonl"
-    with suppress(OSError):
-        with _one_appender(path):
-            os.replace(path, older)
-        with open(older, "rb") as file:
-            started = next((line for line in file if b'"kind": "started"' in line), b"")
-        append(path, started, create=True)
+    with suppress(OSError), _one_appender(path), AtomicFile(PathTarget(path, path)) as new:
+        with open(path, "rb") as file:
+            start = plain_file_of([file.readline()])
+        if os.path.getsize(path) >= _FILE_BYTES:  # else a later writer was quicker
+            folders.discard(older)
+            with suppress(OSError):  # without links, the events so far go
+                os.link(path, older)
+            new.reserve(start.nbytes)
+            new.write(start, flush=False)
 
 
 def _prune(folder: str) -> None:
