@@ -37,6 +37,7 @@ def test_no_name_occurs_twice_and_the_tests_mirror_the_packages():
     assert packages <= {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
 
 
+@pytest.mark.slow
 def test_a_killed_training_run_resumes_to_the_weights_of_a_stock_one(tmp_path):
     subprocess.run([sys.executable, *TRAIN, "--out", "stock"], cwd=tmp_path, check=True)
     launcher = rigs.start_suresave(

@@ -140,6 +140,7 @@ def test_a_mutated_log_gives_a_printable_report(seed: int) -> None:
 
 
 @pytest.mark.usefixtures("short_tail")
+@pytest.mark.slow
 def test_generated_text_does_not_crowd_a_failure_out() -> None:
     def samples(seed: int) -> str:
         words = (random.Random(seed + line).choices("abcdef", k=20) for line in range(400))

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from itertools import zip_longest
 from pathlib import Path
 
+import charset_normalizer
 import pytest
+from packaging.version import Version
 from rich.console import Console
 from rich.traceback import Traceback
 
@@ -114,6 +116,8 @@ def test_plain_text_appended_to_utf16_is_read() -> None:
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gbk"])
 def test_words_outside_ascii_are_read_in_a_log_that_is_cut_off(encoding: str) -> None:
+    if encoding == "gbk" and Version(charset_normalizer.__version__) < Version("3.5"):
+        pytest.skip("earlier releases need more than a few characters to tell a code page")
     log = crash("OSError: 设备上没有空间", logs.WRITE) + "end"
     assert diagnose(io.BytesIO(log.encode(encoding)[:-1])).findings[0].cause == "disk-full"
 

@@ -2,12 +2,14 @@
 
 import os
 
+import pytest
 import torch
 
 from tests import rigs
 from tests.states import weights
 
 
+@pytest.mark.slow
 def test_a_known_cause_is_explained_after_the_traceback_and_others_are_not(tmp_path):
     source = "import torch; torch.nn.Linear(2, 2).load_state_dict({'module.weight': 1})"
     stderr = rigs.run_protected(tmp_path, source, expect=1).stderr

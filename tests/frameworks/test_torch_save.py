@@ -117,6 +117,7 @@ def test_other_targets_and_unusual_arguments_behave_as_before(tmp_path):
     assert result.stderr.count("large save passed through as before") == 1
 
 
+@pytest.mark.slow
 def test_thousands_of_small_files_pass_in_silence(tmp_path):
     result = run(tmp_path, "for n in range(2000): torch.save(torch.ones(9)[:1], f'{n}.pt')")
     assert result.stderr == (
@@ -126,6 +127,7 @@ def test_thousands_of_small_files_pass_in_silence(tmp_path):
     assert len(os.listdir(tmp_path)) == 2001
 
 
+@pytest.mark.slow
 def test_an_unpicklable_value_is_dropped_and_named_once_unless_told_to_raise(tmp_path):
     source = "for _ in 'ab': torch.save({**weights(1), 'hparams': {'f': lambda: 0}}, 'a.pt')"
     assert (
@@ -159,6 +161,7 @@ def test_a_bytesio_is_protected_when_write_bytes_writes_it(small_disk, tmp_path)
     assert "unprotected" not in result.stderr.partition("so far so good")[0]
 
 
+@pytest.mark.slow
 def test_a_bytesio_that_goes_elsewhere_gets_one_warning(tmp_path):
     result = run(
         tmp_path,
@@ -263,6 +266,7 @@ class TestWhereOnlyAnOverwriteWorks:
         )
         assert value_in(path) == 1
 
+    @pytest.mark.slow
     def test_a_read_only_folder_and_a_mounted_file(self, small_disk, tmp_path):
         disk = small_disk(30, "mode=755")
         for name in ("folder.pt", "outside.pt", "mounted.pt"):
@@ -305,6 +309,7 @@ def test_notices_reach_the_log_file_even_with_a_swallowed_failure_and_os_exit(tm
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_cleaner_that_deletes_the_temporary_file_costs_only_a_retry(tmp_path):
     run(
         tmp_path,
@@ -324,6 +329,7 @@ def test_a_cleaner_that_deletes_the_temporary_file_costs_only_a_retry(tmp_path):
 
 
 @posix_only
+@pytest.mark.slow
 def test_what_a_signal_handler_raises_is_not_taken_for_a_fault_of_the_save(small_disk, tmp_path):
     source = f"""
         import signal
@@ -370,6 +376,7 @@ class TestKeep:
         assert os.listdir(disk) == ["e0.pt"]
 
     @posix_only
+    @pytest.mark.slow
     def test_follows_renames_and_links_and_spares_what_a_symlink_needs(self, tmp_path):
         source = """
             os.makedirs("out", exist_ok=True)

@@ -129,6 +129,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 def test_a_failed_save_that_ends_the_program_is_rescued_and_no_other(tmp_path):
     source = f"""
         import multiprocessing, os, sys, torch

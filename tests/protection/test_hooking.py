@@ -46,6 +46,7 @@ def test_a_library_whose_own_import_brings_in_torch_is_patched_once_it_is_whole(
         ("0.10.7", f"{KNOWN}, encrypt=False", "its save_checkpoint takes other arguments"),
     ],
 )
+@pytest.mark.slow
 def test_an_unknown_version_saves_in_its_own_way_with_one_line(tmp_path, version, parameters, why):
     said, saved = save_with_mmengine(tmp_path, version, parameters)
     lines = [line for line in said.splitlines() if "mmengine" in line]

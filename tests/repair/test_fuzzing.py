@@ -1,11 +1,14 @@
 import os
 import random
 
+import pytest
+
 from tests.repair.fuzzing import mutators, try_commands
 
 ROUNDS = 40
 
 
+@pytest.mark.slow
 def test_no_mutated_file_makes_a_command_crash(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     for kind, make in mutators().items():

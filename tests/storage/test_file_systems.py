@@ -48,6 +48,7 @@ def test_saves_replace_each_other_and_load(disk):
     assert contents(disk) == {"a.pt": 3}
 
 
+@pytest.mark.slow
 def test_a_trainer_resumes_saves_and_is_rotated_under_run(disk, tmp_path):
     torch.save(weights(1.1, 1), disk / "epoch_1.pt")
     script = TRAINER.replace("DISK", str(disk))

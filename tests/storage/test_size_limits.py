@@ -60,6 +60,7 @@ class TestFat32:
         assert rehearsal_error(FOUR_GIB - 1, disk) is None
         assert rehearsal_error(FOUR_GIB, disk).cause == "file-too-large"
 
+    @pytest.mark.slow
     def test_run_neither_overwrites_nor_waits(self, disk, tmp_path):
         script = f"import torch; torch.save(torch.empty({FOUR_GIB // 4}), '{disk}/a.pt')"
         result = rigs.run_protected(tmp_path, script, expect=1)
