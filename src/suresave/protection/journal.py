@@ -58,7 +58,7 @@ def record(path: str, event: Event) -> None:
     line = line_of(data)
     end = append(path, line, create=True)
     # Appends do not overlap, so just one of all the writers sees its own cross the limit.
-    if end and end // _FILE_BYTES > (end - len(line)) // _FILE_BYTES:
+    if end and _crosses(end, len(line), _FILE_BYTES):
         _start_anew(path)
 
 
@@ -87,12 +87,17 @@ def append(path: str, data: bytes, *, create: bool = False) -> int | None:
             if count < len(data):  # the next line must not go on from half of this one
                 os.ftruncate(fd, end - count)
                 return None
-            with suppress(OSError):
-                system.preallocate(fd, end, _RESERVED_BYTES, extend=False)
+            if end == count or _crosses(end, count, _RESERVED_BYTES // 4):
+                with suppress(OSError):
+                    system.preallocate(fd, end, _RESERVED_BYTES, extend=False)
             return end
         finally:
             os.close(fd)
     return None
+
+
+def _crosses(end: int, nbytes: int, multiple_of: int) -> bool:
+    return end // multiple_of > (end - nbytes) // multiple_of
 
 
 def _one_appender(path: str) -> AbstractContextManager[object]:
