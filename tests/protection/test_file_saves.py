@@ -84,7 +84,7 @@ class TestBeforeAnOverwrite:
         torch.save(weights(4, 1), old := small_disk(6) / "e1.pt")
 
         def save():
-            with installation._run.bridging(), AfterCommit():
+            with installation._run.removing_rescue_copies(), AfterCommit():
                 put_off_deletion(old, old.unlink)
                 torch.save(weights(4, 2), old.with_name("e2.pt"))
                 return list(map(value_in, rescued(tmp_path)))

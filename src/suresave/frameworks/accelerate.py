@@ -54,7 +54,7 @@ def _save(run: Run, call: Call) -> Any:
     if not targets.is_path(folder) or not str(folder) or targets.is_url(str(folder)):
         return call.proceed()
     if is_numbered:
-        with run.bridging():
+        with run.removing_rescue_copies():
             return _save_and_rotate(run, call)
     path = _without_link(os.fspath(folder))
     result = _write(run, call, path, [os.path.dirname(path) or os.curdir, path])

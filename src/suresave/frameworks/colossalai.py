@@ -115,7 +115,9 @@ def _save_shards(run: Run, call: Call, folder: str) -> Any:
         return call.proceed()  # nothing leads to these shards until their index, which comes last
     if reason := _why_in_place(call["self"], folder, old):
         run.warn_of_replacing(folder, reason)
-        run.bridge(folder, {*old, *(name for index in old.values() for name in _files_in(index))})
+        run.make_rescue_copy(
+            folder, {*old, *(name for index in old.values() for name in _files_in(index))}
+        )
         return call.proceed()
     transaction = PointerTransaction.numbered(folder, PointerTransaction.next_number(folder))
     try:

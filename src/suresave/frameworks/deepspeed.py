@@ -339,7 +339,7 @@ class _Save:
             self._run.warn_of_replacing(folder, reason)
             with ranks.together():
                 if self._writes_latest:
-                    self._run.bridge(folder)
+                    self._run.make_rescue_copy(folder)
             return None
         transaction = PointerTransaction.numbered(folder, number)
         self.makedirs(transaction.path)

@@ -43,7 +43,7 @@ def _patch_hook(module: ModuleType, run: Run) -> list[Hook]:
 
 
 def save_then_delete(run: Run, call: Call) -> Any:
-    with run.bridging(), AfterCommit():
+    with run.removing_rescue_copies(), AfterCommit():
         return call.proceed()
 
 

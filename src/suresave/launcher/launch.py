@@ -28,8 +28,8 @@ _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
 def launch(command: Sequence[str], settings: Settings) -> NoReturn:
     """Run `command`, and end as it did."""
     began, folder = time.monotonic(), os.getcwd()
-    places = {"ledger": run_log.create_folder(), "journal": journal.create()}
-    run = Run(replace(settings, folder=folder, launched=True, **places))  # type: ignore[arg-type]
+    settings = replace(settings, ledger=run_log.create_folder(), journal=journal.create())
+    run = Run(replace(settings, folder=folder, launched=True))
     run.listen()
     shown = journal.without_secrets(command)
     events.record("started", command=shown, folder=folder, release=__version__)

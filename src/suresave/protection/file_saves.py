@@ -175,12 +175,12 @@ def _write_beside(
                 except (faults.RenameRefused, faults.FileHeld) as error:
                     if not (reason := room.Refusal(error, target, nbytes, True).why_overwrite()):
                         raise
-    with run.bridging():
+    with run.removing_rescue_copies():
         if previous_bytes:
             if save.stock_opens_first:
                 save.stock(os.devnull)
             run.warn_of_overwrite(target.shown, reason)
-            run.bridge(target.path)
+            run.make_rescue_copy(target.path)
         result = save.stock(target.path if isinstance(save.target, PathTarget) else save.target)
         _flush(target.path)
     return result, writer.not_atomic(reason)

@@ -121,7 +121,7 @@ def _create(
         str(reason), f"{target} is written file by file", "leaves that folder incomplete"
     )
     if replaced and run.staged is not None and run.staged.is_counted:
-        run.bridge(target, replaced)
+        run.make_rescue_copy(target, replaced)
     return None
 
 
@@ -131,7 +131,7 @@ def _commit(run: Run, transaction: TrainerTransaction | None, target: str) -> No
             "the folder that is there cannot be swapped in one step",
             f"The new files of {target} are moved in one by one",
             "leaves old and new ones mixed, until the next save or load under suresave",
-            is_bridged=False,
+            has_rescue_copy=False,
         )
 
     if transaction is not None:

@@ -83,7 +83,7 @@ class Run:
         self._small_file_times: deque[float] = deque(maxlen=_BURST_FILES)
         self._unflushed: deque[str] = deque(maxlen=_BURST_FILES)
         self._buffered_count = 0
-        self._bridges: list[str] = []
+        self._rescue_copies: list[str] = []
         self.pending_flaw = ""  # of the next save, for which its predecessor has had to go
         self.buffered_traits: dict[int, Traits] = {}  # of the latest few, by size
         self.staged: Staged | None = None
@@ -142,12 +142,14 @@ class Run:
         what = f"The files in {folder} are replaced one by one"
         self.warn_of_risk(reason, what, "leaves old and new ones mixed")
 
-    def warn_of_risk(self, reason: str, what: str, loss: str, *, is_bridged: bool = True) -> None:
+    def warn_of_risk(
+        self, reason: str, what: str, loss: str, *, has_rescue_copy: bool = True
+    ) -> None:
         """Before a save that cannot be atomic."""
         if self.staged is not None and self.staged.target:
             self.staged.flaw = self.staged.flaw or not_atomic(reason)
         message = f"{what}, as {reason}. A crash during such a save {loss}."
-        if is_bridged and self.settings.rescue_dir is not None:
+        if has_rescue_copy and self.settings.rescue_dir is not None:
             message += f" What is at risk is first copied to {self.settings.rescue_dir}."
         events.warning("at-risk", message, once=f"flaw {not_atomic(reason)}")
 
@@ -163,37 +165,37 @@ class Run:
             )
             self.pending_flaw = not_atomic(reason)
             for path in filter(os.path.exists, doomed):
-                self.bridge(path)
+                self.make_rescue_copy(path)
             pending.run()
 
     def final_name(self, path: str) -> str:
         """Where something in a hidden folder will be. Any other path is returned as it is."""
         return self.staged.final_name(path) if self.staged else path
 
-    def bridge(self, path: str, names: Iterable[str] | None = None) -> None:
+    def make_rescue_copy(self, path: str, names: Iterable[str] | None = None) -> None:
         """Copy a checkpoint that is about to be at risk, until the next is on the disk."""
         if self.settings.rescue_dir is not None:
             try:
-                self._bridges.append(rescue.copy(path, self.settings.rescue_dir, names))
+                self._rescue_copies.append(rescue.copy(path, self.settings.rescue_dir, names))
             except (OSError, CheckpointError) as error:
                 events.warning(
-                    "not-rescued", f"The rescue copy of {path} failed: {error}.", once="bridge"
+                    "not-rescued", f"The rescue copy of {path} failed: {error}.", once="rescue copy"
                 )
 
     @contextmanager
-    def bridging(self) -> Iterator[None]:
-        """Surrounds a save. The copies that `bridge` makes in it stay only if it fails."""
-        outer, self._bridges = self._bridges, []
+    def removing_rescue_copies(self) -> Iterator[None]:
+        """Surrounds a save. The rescue copies that are made in it stay only if it fails."""
+        outer, self._rescue_copies = self._rescue_copies, []
         try:
             yield
-            for path in self._bridges:
+            for path in self._rescue_copies:
                 folders.discard(path)
         except BaseException:
-            for path in self._bridges:
+            for path in self._rescue_copies:
                 events.error("rescued", f"A whole copy of the previous checkpoint is at {path}.")
             raise
         finally:
-            self._bridges = outer
+            self._rescue_copies = outer
 
     def saved_in_burst(self, path: str) -> None:
         self.log.tally()
@@ -222,7 +224,7 @@ class Run:
             return
         self.staged = staged = Staged()
         try:
-            with self.bridging():
+            with self.removing_rescue_copies():
                 yield staged
         finally:
             self.staged = None

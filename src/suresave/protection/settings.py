@@ -25,7 +25,7 @@ class Settings:
     rescue_dir: str | None = None
     unpicklable: Literal["raise", "drop"] = "drop"
     folder: str = ""  # where the run began: a trainer may change its working directory
-    ledger: str | None = None  # the folder of the run's log
+    ledger: str | None = None  # the folder of the run's log, by the name that all releases read
     journal: str | None = None
     launched: bool = False  # by `suresave run`, as opposed to `install()`
     grace: float = DEFAULT_GRACE_SECONDS

@@ -1,4 +1,4 @@
-"""Delivers notices to stderr and to the trainer's log files: a web UI may show only those."""
+"""Prints events' words to stderr and to the trainer's log files: a web UI may show only those."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Copies on another disk: their names, and those that bridge a save which cannot be atomic."""
+"""Copies on another disk: their names, and those made before a save that cannot be atomic."""
 
 import os
 import shutil

@@ -80,7 +80,7 @@ class _Writer:
         if self._rescue_note:
             words = f"{self._target.shown} could not be saved at first. {self._rescue_note}"
             self._outcome.warnings[self._rescue_note] = words
-        elif self._rescue_path is not None:  # it only bridged an overwrite
+        elif self._rescue_path is not None:  # it was only for the time of an overwrite
             folders.discard(self._rescue_path)
         return self._outcome
 
@@ -166,7 +166,7 @@ class _Writer:
             if os.path.getsize(target.path) and not self._was_cut:
                 self._policy.before_overwrite(target.shown, reason)
                 if self._policy.rescue_dir is not None and self._rescue_path is None:
-                    self._bridge(self._policy.rescue_dir)
+                    self._rescue_before_overwrite(self._policy.rescue_dir)
 
         under_quota = error is not None and faults.cause_of(error) == "quota-exceeded"
         overwrite = in_place.Overwrite(target, before_emptying, under_quota=under_quota)
@@ -185,7 +185,7 @@ class _Writer:
         self._outcome.flaw = not_atomic(reason)
         return flushed
 
-    def _bridge(self, folder: str) -> None:
+    def _rescue_before_overwrite(self, folder: str) -> None:
         """For the time in which the target holds no whole file."""
         note = self._rescue(folder)
         if self._rescue_path is None:
