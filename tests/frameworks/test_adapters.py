@@ -59,3 +59,16 @@ def test_a_file_that_nothing_lists_protects_its_framework(imports, tmp_path):
     said = rigs.run_protected(tmp_path, source).stderr
     assert "not known" not in said
     assert (os.path.exists(tmp_path / "1.pt"), value_in(tmp_path / "2.pt")) == (False, 2)
+
+
+def test_an_adapter_does_not_import_torch_before_the_program_does(tmp_path):
+    (tmp_path / "mmcv.py").write_text("")
+    source = """
+        import sys, suresave
+        suresave.install()
+        import mmcv
+        assert "torch" not in sys.modules
+        import torch
+        assert "suresave.frameworks.mmcv" in sys.modules
+        """
+    assert rigs.run_python(tmp_path, source).stderr == "suresave: 0 saves protected.\n"

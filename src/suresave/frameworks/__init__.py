@@ -60,10 +60,8 @@ def install_all(run: Run) -> None:
     installed: set[str] = set()
 
     def install(name: str, package: ModuleType) -> None:
-        # It may be one of our own modules that is bringing in torch. An adapter needs those whole.
-        ours = (each for each in list(sys.modules) if each.startswith("suresave."))
-        if name != "torch" and (unfinished := next(filter(_is_being_imported, ours), None)):
-            _once_imported(unfinished, lambda _: install(name, package))
+        if name != "torch" and (awaited := _awaited_by_adapters()):
+            _once_imported(awaited, lambda _: install(name, package))
         elif name not in installed:
             installed.add(name)
             _guarded(partial(_install, run, name), package)
@@ -102,6 +100,15 @@ def _guarded(action: Callable[[ModuleType], None], module: ModuleType) -> None:
             f"This version of {named} is not known ({why}), so it saves in its own way.",
             once=f"unpatched {_PARTS_OF.get(package, package)}",
         )
+
+
+def _awaited_by_adapters() -> str | None:
+    """They need torch, which the program must be left to import, and all of our own modules.
+
+    One of those may be what is importing torch just now.
+    """
+    ours = (name for name in list(sys.modules) if name.startswith("suresave."))
+    return next(filter(_is_being_imported, ours), None) if "torch" in sys.modules else "torch"
 
 
 def _is_being_imported(name: str) -> bool:

@@ -145,7 +145,8 @@ def _load(run: Run, call: Call) -> Any:
     elif given is None and accelerator.project_configuration.automatic_checkpoint_naming:
         parent = _parent(accelerator)
         folder_transaction.finish_commits(os.path.dirname(_without_link(parent)) or os.curdir)
-        if whole := ADAPTER.resume_from(parent, len(accelerator._custom_objects)):
+        whole = ADAPTER.resume_from(parent, len(accelerator._custom_objects))
+        if whole not in (None, *list(ACCELERATE.steps_in(parent))[-1:]):  # else it is its choice
             return call.proceed(input_dir=whole)
     return call.proceed()
 

@@ -84,11 +84,10 @@ def staged(
             except BaseException as error:
                 is_last = saves.fail(error)
                 stack.close()
+                # A rename under a rank that is still writing would cost that rank's file.
                 if transaction is not None and is_last:
                     transaction.abort()
-                elif (
-                    transaction is not None
-                ):  # a rename would cost a rank that still writes its file
+                elif transaction is not None:
                     _leftovers.append(transaction)
                     _record(transaction, has_failed=True)
                 raise
