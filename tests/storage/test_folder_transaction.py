@@ -181,3 +181,20 @@ def test_an_abort_that_can_rename_nothing_deletes_nothing(tmp_path, monkeypatch,
     staging.abort()
     assert NEW.items() <= contents(Path(staging.path)).items()
     assert f"had written is in {staging.path}" in caplog.text
+
+
+def test_a_repeated_commit_flushes_what_the_first_had_moved_in(tmp_path, monkeypatch):
+    put(step := tmp_path / "step", {"a": "old", "logs/x": "mine"})
+    staging, flushes = staged(tmp_path, {"a": "new"}), []
+
+    def flush(folder):
+        if folder == str(step):
+            flushes.append((step / "a").read_text())
+            if len(flushes) == 1:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(system, "flush_folder", flush)
+    with pytest.raises(OSError, match="No space"):
+        staging.commit()
+    staging.commit()
+    assert flushes == ["new", "new"]

@@ -133,15 +133,17 @@ class TrainerTransaction(FolderTransaction):
                     atomic_file.inherit(os.path.join(home, os.path.relpath(new, hidden)), new)
             if not is_home:
                 _move_whole(self.path, self.target, home)
-            has_files = bool(folders.files_in(hidden))
-            if has_files and os.path.isdir(self.path):
+            if not folders.files_in(hidden):
+                self.discard()
+                failed_saves.note_commit(home)
+                return
+            if os.path.isdir(self.path):
                 before_merging()
             # From here on a kill leaves a folder that `recover` moves the rest of.
-            if not (has_files and folders.rename(hidden, ready)):
+            if not folders.rename(hidden, ready):
                 ready = hidden
-        if folders.files_in(ready):
-            system.flush_folder(home)
-            _merge(ready, home, is_late=False)
+        system.flush_folder(home)
+        _merge(ready, home, is_late=False)  # also with nothing left to move, for its flushes
         folders.discard(ready)
         failed_saves.note_commit(home)
 
