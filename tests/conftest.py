@@ -8,6 +8,9 @@ import pytest
 
 # Tests run side by side and fork, and a child cannot use its parent's pool of threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+# LLVM's OpenMP, which conda's torch has, makes a file in /dev/shm in each forked child. If a test
+# kills the child just then, the file stays empty, and the next process with that id dies of SIGBUS.
+os.environ["KMP_INIT_AT_FORK"] = "FALSE"
 if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
     os.environ["GLOO_SOCKET_IFNAME"] = loopback
 
