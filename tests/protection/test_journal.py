@@ -103,6 +103,29 @@ def test_one_that_cannot_be_written_changes_nothing(
     assert result.stderr == "suresave: 0 saves protected.\n"
 
 
+def test_half_a_line_costs_no_other_line(small_disk, monkeypatch):
+    disk, write = small_disk(1), os.write
+    path, first = disk / "log", {"kind": "x" * 4000}
+    journal.append(str(path), b"", create=True)
+    os.truncate(path, 0)  # which gives up the room that was reserved
+    path.write_bytes(journal.line_of(first))
+    filler = rigs.fill(disk)
+
+    def write_and_be_overtaken(fd, data):
+        monkeypatch.undo()
+        counts.append(write(fd, data))
+        filler.unlink()
+        with open(path, "ab") as other:
+            other.write(journal.line_of({"kind": "next"}))
+        return counts[0]
+
+    counts = []
+    monkeypatch.setattr(os, "write", write_and_be_overtaken)
+    assert journal.append(str(path), journal.line_of({"kind": "y" * 200})) is None
+    assert 0 < counts[0] < 200
+    assert entries(path) == [first, {"kind": "next"}]
+
+
 def test_a_long_run_keeps_its_start_and_its_newest_events_within_bounds(state, monkeypatch):
     monkeypatch.setattr(journal, "_FILE_BYTES", 20_000)
     journal.record(path := journal.create(), event("started", command=["python"]))

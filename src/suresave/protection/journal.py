@@ -15,8 +15,8 @@ from itertools import pairwise
 from typing import Any
 
 from suresave.events import Event
-from suresave.storage import folders, targets
-from suresave.storage.atomic_file import AtomicFile
+from suresave.storage import targets, temporary_files
+from suresave.storage.atomic_file import WRITE_FLAGS, AtomicFile
 from suresave.storage.os import system
 from suresave.storage.pipeline import plain_file_of
 from suresave.storage.targets import PathTarget
@@ -25,6 +25,8 @@ _FIELDS = frozenset(
     {"version", "kind", "time", "pid", "path", "nbytes", "seconds", "cause", "flaw", "step"}
     | {"fits", "free_bytes", "signal", "command", "folder", "release", "status"}
 )
+# Only the run's own processes have a use for these.
+_BOOKKEEPING = frozenset({"log", "written", "buffered", "staging", "matched"})
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}(\.older)?\.jsonl(\.lock)?")
 _OPTION = re.compile(r"--[a-z][a-z0-9_.-]*(?==|$)|-[a-zA-Z]$")
 _HIDDEN = "..."
@@ -33,7 +35,6 @@ _FOLDER_BYTES = 64 << 20
 _OLDEST_SECONDS = 90 * 86400
 # Claimed ahead, as the full disk that is worth recording is often this one.
 _RESERVED_BYTES = 64 << 10
-_FLAGS = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 def create() -> str | None:
@@ -52,6 +53,8 @@ def create() -> str | None:
 
 
 def record(path: str, event: Event) -> None:
+    if event.kind in _BOOKKEEPING:
+        return
     data = {name: value for name, value in event.as_data().items() if name in _FIELDS}
     if targets.is_url(str(data.get("path"))):  # which may hold a password or a signature
         data["path"] = _HIDDEN
@@ -81,11 +84,11 @@ def line_of(data: Mapping[str, Any]) -> bytes:
 def append(path: str, data: bytes, *, create: bool = False) -> int | None:
     """In one piece, also if other processes append. Returns where it ends, or None if it failed."""
     with suppress(OSError), _one_appender(path):
-        fd = os.open(path, _FLAGS | os.O_CREAT * create, 0o600)
+        fd = os.open(path, WRITE_FLAGS | os.O_APPEND | os.O_CREAT * create, 0o600)
         try:
             count, end = os.write(fd, data), os.lseek(fd, 0, os.SEEK_CUR)
-            if count < len(data):  # the next line must not go on from half of this one
-                os.ftruncate(fd, end - count)
+            if count < len(data):
+                _blank(path, fd, end - count, count)
                 return None
             if end == count or _crosses(end, count, _RESERVED_BYTES // 4):
                 with suppress(OSError):
@@ -94,6 +97,14 @@ def append(path: str, data: bytes, *, create: bool = False) -> int | None:
         finally:
             os.close(fd)
     return None
+
+
+def _blank(path: str, appender: int, start: int, nbytes: int) -> None:
+    """Half a line would spoil the next. It is not cut off, as that one may be there by now."""
+    with open(path, "r+b") as file:
+        if os.path.sameopenfile(file.fileno(), appender):
+            file.seek(start)
+            file.write(b" " * nbytes)
 
 
 def _crosses(end: int, nbytes: int, multiple_of: int) -> bool:
@@ -115,7 +126,7 @@ def _start_anew(path: str) -> None:
         with open(path, "rb") as file:
             start = plain_file_of([file.readline()])
         if os.path.getsize(path) >= _FILE_BYTES:  # else a later writer was quicker
-            folders.discard(older)
+            temporary_files.discard(older)
             with suppress(OSError):  # without links, the events so far go
                 os.link(path, older)
             new.reserve(start.nbytes)
