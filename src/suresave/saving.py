@@ -215,7 +215,7 @@ def in_background(
     job = background.Job(target.path, work, log_failure=log_failure)
     try:
         job.start()
-        background.wait_for(snapshot.detached)
+        snapshot.detached.wait()
     except BaseException:
         snapshot.cancel()
         raise

@@ -26,7 +26,6 @@ from suresave.policy.forecast import Forecast
 from suresave.storage import (
     activity,
     fault_messages,
-    folders,
     targets,
     temporary_files,
     writer,
@@ -235,7 +234,8 @@ class Saver:
                 barrier.bring("report", outcome_of(write))
                 barrier.conclude(commit)
             except CheckpointError:
-                folders.discard(os.path.join(hidden, name))  # rank 0 may have cleared up before
+                # Rank 0 may have cleared up before.
+                temporary_files.discard(os.path.join(hidden, name))
                 with suppress(OSError):
                     os.rmdir(hidden)
                 raise

@@ -9,12 +9,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 
+from suresave.storage import threads
 from suresave.tensors import private
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -198,10 +198,9 @@ def _shield_loader_worker() -> None:
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    with suppress(RuntimeError):
-        threading.Thread(target=obey_only_the_parent, name="suresave-signals", daemon=True).start()
-        return
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    thread = threading.Thread(target=obey_only_the_parent, name="suresave-signals", daemon=True)
+    if not threads.try_to_start(thread):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
 
 if hasattr(os, "register_at_fork"):

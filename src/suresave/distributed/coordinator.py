@@ -28,7 +28,7 @@ from suresave.distributed import internals
 from suresave.distributed.guard import exits
 from suresave.distributed.job_store import JobStore, poll
 from suresave.errors import CheckpointError
-from suresave.storage import faults
+from suresave.storage import faults, threads
 from suresave.tensors.private import SHARE_OF_GROUP_TIMEOUT, process_group_timeout_seconds
 
 LONGEST_WRITE_SECONDS = 4 * 3600
@@ -54,7 +54,7 @@ class Coordinator:
         self._channels: list[Channel] = []
         self._opened: Counter[str] = Counter()
         self._pid = os.getpid()
-        self._left = threading.Event()
+        self._left = threads.Event()
         self._thread = threading.Thread(
             target=self._report_absences, name="suresave-coordinator", daemon=True
         )

@@ -18,6 +18,8 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from suresave.storage import threads
+
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
@@ -99,7 +101,7 @@ def _agree_on_a_name(store: Any, rank: int, world_size: int) -> str:
     """Rank 0 names the attempt. An offer that has seen a rank's ticket cannot be a stale one."""
     tickets, offer = "suresave/attempt/tickets", "suresave/attempt/offer"
     deadline = time.monotonic() + store.timeout.total_seconds()
-    exiting = threading.Event()
+    exiting = threads.Event()
 
     def keep_offering(name: str) -> None:
         with suppress(RuntimeError):

@@ -189,7 +189,7 @@ class Run:
         try:
             yield
             for path in self._rescue_copies:
-                folders.discard(path)
+                temporary_files.discard(path)
         except BaseException:
             for path in self._rescue_copies:
                 events.error("rescued", f"A whole copy of the previous checkpoint is at {path}.")

@@ -61,7 +61,7 @@ class AtomicFile:
         with suppress(OSError):
             self._close()
         if self._hidden_folder is not None:
-            folders.discard(self._hidden_folder)
+            temporary_files.discard(self._hidden_folder)
         elif self._temporary is not None:
             _delete(self._temporary)
 

@@ -10,6 +10,7 @@ from suresave import events
 from suresave.storage import memory
 from suresave.storage.buffers import CHUNK_BYTES, Buffer, BufferPool
 from suresave.storage.pipeline import Contents, Framer
+from suresave.storage.threads import Event, try_to_start
 from suresave.storage.workers import for_each_index
 
 Result = TypeVar("Result")
@@ -30,7 +31,9 @@ class Job(Generic[Result]):
         self._log_failure = log_failure
         self._pid = os.getpid()
         self._error: BaseException | None = None
-        self._finished = threading.Event()
+        self._finished = Event()
+        self._starting = threading.Lock()
+        self._is_queued = False
         self._earlier = _latest.get(self._path)
         self._work: Callable[[], Result] | None = work
 
@@ -40,14 +43,12 @@ class Job(Generic[Result]):
             if job.done() and _latest.get(path) is job:
                 _latest.pop(path, None)
         if not here and threading.main_thread().is_alive():
-            try:
-                # No daemon: the interpreter finishes it before it exits.
-                threading.Thread(target=self._run, name="suresave-save", daemon=False).start()
-            except (RuntimeError, MemoryError):
-                pass
-            else:
-                _latest[self._path] = self
-                return
+            # No daemon: the interpreter finishes it before it exits.
+            thread = threading.Thread(target=self._run_queued, name="suresave-save", daemon=False)
+            with self._starting:
+                if try_to_start(thread):
+                    _latest[self._path], self._is_queued = self, True
+                    return
         self._run()
         if not isinstance(self._error, Exception | None):
             raise self._error
@@ -58,7 +59,7 @@ class Job(Generic[Result]):
     def wait(self, timeout: float | None = None) -> bool:
         if self._pid != os.getpid() and not self.done():
             raise RuntimeError("Only the process that began a background save can wait for it.")
-        return wait_for(self._finished, timeout)
+        return self._finished.wait(timeout)
 
     def result(self, timeout: float | None = None) -> Result:
         if not self.wait(timeout):
@@ -66,6 +67,12 @@ class Job(Generic[Result]):
         if self._error is not None:
             raise self._error
         return self._result
+
+    def _run_queued(self) -> None:
+        with self._starting:
+            if not self._is_queued:  # Ctrl+C came first, and no later save would wait for this one
+                return
+        self._run()
 
     def _run(self) -> None:
         try:
@@ -89,14 +96,6 @@ def wait_for_jobs(path: str | None) -> bool:
     return job is not None and not job.done() and job.wait()
 
 
-def wait_for(event: threading.Event, timeout: float | None = None) -> bool:
-    if timeout is not None:
-        return event.wait(timeout)
-    while not event.wait(0.2):  # on Windows, Ctrl+C cannot break into a wait
-        pass
-    return True
-
-
 class Snapshot:
     """Holds as much of the file's end as the pool has room for (a `pipeline.Contents`).
 
@@ -114,7 +113,7 @@ class Snapshot:
         self._lock = threading.Lock()
         self._held = False
         self._cancelled = False
-        self.detached = threading.Event()  # set once the live data may change
+        self.detached = Event()  # set once the live data may change
         if not self._live_count:
             self.detached.set()
 

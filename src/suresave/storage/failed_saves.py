@@ -43,7 +43,7 @@ def keep(hidden: str, relative: str, *, was_killed: bool) -> str | None:
             with suppress(OSError):
                 folders.flush_tree(source)
             kept = _publish(source, home, earlier)
-        folders.discard(hidden)
+        temporary_files.discard(hidden)
         if kept is not None:
             return kept
     return source if folders.files_in(source) else None

@@ -60,7 +60,7 @@ class FolderTransaction:
     def discard(self, only: re.Pattern[str] | None = None) -> None:
         """With `only`, files of other names are someone else's, and come into view."""
         if only is None:
-            return folders.discard(self.hidden)
+            return temporary_files.discard(self.hidden)
         with suppress(OSError):
             temporary_files.sweep(self.hidden)
             for name in filter(only.fullmatch, os.listdir(self.hidden)):
@@ -144,7 +144,7 @@ class TrainerTransaction(FolderTransaction):
                 ready = hidden
         system.flush_folder(home)
         _merge(ready, home, is_late=False)  # also with nothing left to move, for its flushes
-        folders.discard(ready)
+        temporary_files.discard(ready)
         failed_saves.note_commit(home)
 
 
@@ -234,7 +234,7 @@ class PointerTransaction(FolderTransaction):
             point_into("")
         with in_step():  # on a disk of its own, no other rank would remove them
             for name in names:
-                folders.discard(os.path.join(self.hidden, name))
+                temporary_files.discard(os.path.join(self.hidden, name))
 
 
 def recover(
@@ -266,7 +266,7 @@ def finish_commits(home: str) -> None:
     """Complete what a writer had begun to move in, file by file. It may be dead or alive."""
     for ready in temporary_files.found_in(home, "ready"):
         _merge(ready, home, is_late=True)
-        folders.discard(ready)
+        temporary_files.discard(ready)
 
 
 def delete(path: str, shard_files: re.Pattern[str] | None = None) -> None:
@@ -316,7 +316,7 @@ def _move_whole(source: str, target: str, home: str) -> None:
     if is_exchanged:
         # Out of the hidden folder first: what cannot be deleted would be merged back in.
         replaced = temporary_files.new_path(home)
-        folders.discard(replaced if folders.rename(source, replaced) else source)
+        temporary_files.discard(replaced if folders.rename(source, replaced) else source)
 
 
 def _exchange(source: str, target: str) -> bool:

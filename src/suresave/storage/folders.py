@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 from contextlib import suppress
 
 from suresave.storage import faults, temporary_files
@@ -91,15 +90,6 @@ def require_renames(home: str) -> None:
         if not os.listdir(after):
             raise faults.RenameRefused(errno.EIO, "a folder loses its files when it is renamed")
     finally:
-        discard(before)
-        discard(after)
+        temporary_files.discard(before)
+        temporary_files.discard(after)
     _able_to_rename.add(home)
-
-
-def discard(path: str) -> None:
-    """Remove a file or a folder that is ours and of no more use. It never raises."""
-    with suppress(OSError):  # which escapes even rmtree on FUSE, when two ranks delete one folder
-        if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            os.unlink(path)

@@ -17,6 +17,7 @@ from suresave.storage import memory
 from suresave.storage.buffers import CHUNK_BYTES, Buffer
 from suresave.storage.os import system
 from suresave.storage.reading import BLOCK_BYTES, Extent, open_reader
+from suresave.storage.threads import Condition
 from suresave.storage.workers import Workers
 
 THREADS = 4
@@ -74,15 +75,15 @@ class _Pass:
         self._contents = contents
         self._sink = sink
         self._framer = contents.new_framer()
-        self._changed = threading.Condition()
+        self._claiming = threading.Lock()
+        self._changed = Condition()
         self._unclaimed = 0  # the offset of the next chunk to fill
         self._turn = 0  # the offset of the next chunk to seal
         self._stopped = False
 
     def stop(self) -> None:
-        with self._changed:
-            self._stopped = True
-            self._changed.notify_all()
+        self._stopped = True
+        self._changed.notify_all()
 
     def work(self) -> None:
         contents, sink, framer = self._contents, self._sink, self._framer
@@ -108,21 +109,19 @@ class _Pass:
                 sink.write(start, chunk)
 
     def _claim(self) -> int | None:
-        with self._changed:
+        with self._claiming:
             if self._stopped or self._unclaimed >= self._contents.nbytes:
                 return None
             self._unclaimed += CHUNK_BYTES
             return self._unclaimed - CHUNK_BYTES
 
     def _await_turn(self, start: int) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopped or self._turn == start)
-            return not self._stopped
+        self._changed.wait_for(lambda: self._stopped or self._turn == start)
+        return not self._stopped
 
     def _pass_turn(self, start: int) -> None:
-        with self._changed:
-            self._turn = start
-            self._changed.notify_all()
+        self._turn = start
+        self._changed.notify_all()
 
 
 class Payload(ABC, Generic[Source]):

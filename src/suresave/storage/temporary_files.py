@@ -79,11 +79,16 @@ def sweep(folder: str) -> None:
         _crowded_until[folder] = time.monotonic() + _CROWDED_INTERVAL_SECONDS
     ours = filter(_NAMES["tmp"].fullmatch, names)
     for path in filter(is_abandoned, (system.native_path(os.path.join(folder, n)) for n in ours)):
-        with suppress(OSError):
-            if os.path.isdir(path) and not os.path.islink(path):
-                shutil.rmtree(path)
-            else:
-                os.unlink(path)
+        discard(path)
+
+
+def discard(path: str) -> None:
+    """Remove a file or a folder that is ours and of no more use. It never raises."""
+    with suppress(OSError):  # which escapes even rmtree on FUSE, when two ranks delete one folder
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            os.unlink(path)
 
 
 def is_abandoned(path: str) -> bool:

@@ -6,6 +6,8 @@ Not an executor: those refuse work at interpreter exit, and fail where no thread
 import threading
 from collections.abc import Callable
 
+from suresave.storage.threads import Condition, try_to_start
+
 
 class Workers:
     """Up to `count` threads that run `work`. On a first error, `stop` must make them all return."""
@@ -15,24 +17,24 @@ class Workers:
         self._stop = stop
         self._count = count
         self._errors: list[BaseException] = []
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = Condition()
         self._active = 0
         self._closed = False
 
-    def start(self) -> int:
-        """Start the threads, and return how many the system allowed."""
-        for started in range(self._count):
-            try:
-                threading.Thread(target=self._take_part, name="suresave", daemon=True).start()
-            except (RuntimeError, MemoryError):
-                return started
-        return self._count
+    def start(self) -> None:
+        """Start as many of the threads as the system allows."""
+        for _ in range(self._count):
+            thread = threading.Thread(target=self._take_part, name="suresave", daemon=True)
+            if not try_to_start(thread):
+                return
 
     def run(self) -> None:
         """Work on the calling thread too, until all is done. Raises the first error."""
         try:
             self.start()
             self._work()
+            self._join()  # also in `finish`, but Ctrl+C may come as that is called
         except BaseException as error:
             self._fail(error)
         self.finish()
@@ -41,9 +43,7 @@ class Workers:
         """Wait until no thread can touch a buffer or a descriptor any more, even after Ctrl+C."""
         while True:
             try:
-                with self._changed:
-                    self._closed = True
-                    self._changed.wait_for(lambda: not self._active)
+                self._join()
                 break
             except BaseException as error:
                 self._fail(error)
@@ -54,8 +54,13 @@ class Workers:
             finally:
                 del errors  # a cycle through this frame would keep the buffers alive
 
+    def _join(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._changed.wait_for(lambda: not self._active)
+
     def _take_part(self) -> None:
-        with self._changed:
+        with self._lock:
             if self._closed:
                 return
             self._active += 1
@@ -64,9 +69,9 @@ class Workers:
         except BaseException as error:
             self._fail(error)
         finally:
-            with self._changed:
+            with self._lock:
                 self._active -= 1
-                self._changed.notify_all()
+            self._changed.notify_all()
 
     def _fail(self, error: BaseException) -> None:
         self._errors.append(error)

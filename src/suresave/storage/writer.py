@@ -13,11 +13,11 @@ from suresave.storage import (
     atomic_file,
     fault_messages,
     faults,
-    folders,
     in_place,
     rescue,
     room,
     targets,
+    temporary_files,
     volumes,
 )
 from suresave.storage.atomic_file import AtomicFile
@@ -81,7 +81,7 @@ class _Writer:
             words = f"{self._target.shown} could not be saved at first. {self._rescue_note}"
             self._outcome.warnings[self._rescue_note] = words
         elif self._rescue_path is not None:  # it was only for the time of an overwrite
-            folders.discard(self._rescue_path)
+            temporary_files.discard(self._rescue_path)
         return self._outcome
 
     def _after_error(self, error: Exception) -> bool:

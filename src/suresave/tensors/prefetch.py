@@ -18,6 +18,7 @@ from suresave.formats.archive_writer import PAGE_ALIGNED_FROM_BYTES, TORCH_ALIGN
 from suresave.storage import memory
 from suresave.storage.buffers import CHUNK_BYTES, Arena, Buffer
 from suresave.storage.reading import BLOCK_BYTES, whole_blocks
+from suresave.storage.threads import Condition
 from suresave.storage.workers import Workers
 
 _THREADS = 8  # they mostly wait for the disk, which wants several requests at once
@@ -49,7 +50,8 @@ class Fetcher:
         self._arena = Arena(sum(r.nbytes for r in archive.records.values() if _is_large(r)))
         self._ahead_bytes = 0
         self._tasks: deque[tuple[_Unit, Callable[[], None]]] = deque()
-        self._changed = threading.Condition()
+        self._counting = threading.Lock()
+        self._changed = Condition()
         self._stopped = False
         self._scratch = threading.local()
         alone = archive.reader.nbytes < CHUNK_BYTES or memory.is_starved()
@@ -94,10 +96,9 @@ class Fetcher:
             tasks = list(self._parts_of_large(unit))
         else:
             tasks = [partial(self._read_batch, unit.records)]
-        with self._changed:
-            unit.parts_left = len(tasks)
-            self._tasks += ((unit, task) for task in tasks)
-            self._changed.notify_all()
+        unit.parts_left = len(tasks)
+        self._tasks += [(unit, task) for task in tasks]
+        self._changed.notify_all()
 
     def _parts_of_large(self, unit: _Unit) -> Iterator[Callable[[], None]]:
         """Maps the storage's memory so that whole blocks of the file fall straight into it."""
@@ -140,24 +141,22 @@ class Fetcher:
         def is_over() -> bool:
             return self._stopped or (until is not None and not until.parts_left)
 
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._tasks or is_over())
-                if is_over():
-                    return
+        while self._changed.wait_for(lambda: self._tasks or is_over()) and not is_over():
+            try:
                 unit, task = self._tasks.popleft()
+            except IndexError:  # another thread was quicker
+                continue
             task()
             del task  # it holds the memory of a storage that may be on its way to a GPU
-            with self._changed:
+            with self._counting:
                 unit.parts_left -= 1
-                if not unit.parts_left:
-                    self._changed.notify_all()
+            if not unit.parts_left:
+                self._changed.notify_all()
 
     def _stop(self) -> None:
-        with self._changed:
-            self._stopped = True
-            self._tasks.clear()
-            self._changed.notify_all()
+        self._stopped = True
+        self._tasks.clear()
+        self._changed.notify_all()
 
 
 def _is_large(record: Record) -> bool:

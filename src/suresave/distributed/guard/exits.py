@@ -21,6 +21,7 @@ import psutil
 
 from suresave.distributed.guard import main_thread
 from suresave.distributed.guard.main_thread import format_error
+from suresave.storage import threads
 
 _OUTPUT_SECONDS = 1.0
 
@@ -157,11 +158,10 @@ def briefly(action: Callable[[], object]) -> None:
             action()
 
     thread = threading.Thread(target=attempt, name="suresave-output", daemon=True)
-    with suppress(RuntimeError):
-        thread.start()
+    if threads.try_to_start(thread):
         thread.join(_OUTPUT_SECONDS)
-        return
-    attempt()  # no thread can start in a starved process, or in one that is shutting down
+    else:
+        attempt()
 
 
 def end_process(code: int, rank_pids: Collection[int]) -> NoReturn:

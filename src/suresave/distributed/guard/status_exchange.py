@@ -20,6 +20,7 @@ from suresave.distributed.guard import exits, verdict
 from suresave.distributed.guard.local_ranks import FolderStore, LocalRanks
 from suresave.distributed.guard.verdict import Reason, Status, Verdict
 from suresave.distributed.job_store import JobStore, poll
+from suresave.storage import threads
 
 Notice = dict[str, Any]
 
@@ -77,16 +78,16 @@ class StatusExchange:
         self.status = status
         self.decision: Decision | None = None
         self.last_exchange = -math.inf  # when a question was last asked or answered
-        self.joined, self.announced = threading.Event(), threading.Event()
+        self.joined, self.announced = threads.Event(), threads.Event()
         self._is_host = self._is_tied_to_the_group = internals.hosts_the_store()
-        self._letting_go, self._let_go = False, threading.Event()
+        self._letting_go, self._let_go = False, threads.Event()
         self._world_size = world_size
         self._local_ranks = local_ranks
         self._grace = grace
         self._mailbox: Mailbox | None = None
         self._is_local = False
         self._ask_from: dict[Reason, float] = {}
-        self._wake, self._closing = threading.Event(), False
+        self._wake, self._closing = threads.Event(), False
         self._thread = threading.Thread(
             target=self._run, name="suresave-guard-exchange", daemon=True
         )

@@ -18,6 +18,7 @@ from suresave.distributed.guard.local_ranks import LocalRanks
 from suresave.distributed.guard.main_thread import Sampler, handled_error
 from suresave.distributed.guard.status_exchange import Decision, StatusExchange
 from suresave.distributed.guard.verdict import Status
+from suresave.storage import threads
 
 _SAMPLE_SECONDS = 0.25
 _JOIN_SECONDS = 1.0
@@ -68,7 +69,7 @@ class Watchdog:
         self._ending_since = math.inf  # by `time.monotonic`
         self._told_of_save = False
         self._ending = threading.Lock()
-        self._left = threading.Event()
+        self._left = threads.Event()
         self._thread = threading.Thread(target=self._run, name="suresave-guard", daemon=True)
 
     def start(self) -> None:
