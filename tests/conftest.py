@@ -11,6 +11,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # LLVM's OpenMP, which conda's torch has, makes a file in /dev/shm in each forked child. If a test
 # kills the child just then, the file stays empty, and the next process with that id dies of SIGBUS.
 os.environ["KMP_INIT_AT_FORK"] = "FALSE"
+# torch looks up the name of each connection to a store, and a lost query stalls a rank for 5 s.
+os.environ["RES_OPTIONS"] = "timeout:1 attempts:5"
 if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
     os.environ["GLOO_SOCKET_IFNAME"] = loopback
 

@@ -10,12 +10,13 @@ import weakref
 from contextlib import suppress
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import suresave
-from suresave.distributed import internals
+from suresave.distributed import guard, internals
 from suresave.storage import activity
 from tests import rigs
 from tests.distributed.guard.jobs import (
@@ -252,24 +253,75 @@ def test_time_spent_suspended_does_not_count_as_standing_still(tmp_path):
         job.assert_succeeds()
 
 
+def destroy_in_turn(rank, name):
+    """Ranks that drop a FileStore at the same moment can leave its file, also in stock torch."""
+    if rank == 0:
+        wait_for(f"{name}-1")
+    dist.destroy_process_group()
+    mark(f"{name}-{rank}")
+    wait_for(f"{name}-0")
+
+
+def guard_threads():
+    return [t for t in threading.enumerate() if t.name.endswith(("-guard", "-guard-exchange"))]
+
+
 def test_groups_may_follow_each_other_on_one_port_or_file(tmp_path):
     address = f"tcp://127.0.0.1:{free_port()}"
 
     def body(rank):
         for number, method in enumerate([address, address, *[f"file://{tmp_path}/store"] * 2]):
-            dist.destroy_process_group()
-            mark(f"destroyed-{number}-{rank}")
-            wait_for(f"destroyed-{number}-{1 - rank}")
+            guard._watchdog._exchange.joined.wait()
+            destroy_in_turn(rank, f"destroyed-{number}")
             dist.init_process_group("gloo", init_method=method, rank=rank, world_size=2)
             step()
-        dist.destroy_process_group()
-        assert not [
-            t for t in threading.enumerate() if t.name.endswith(("-guard", "-guard-exchange"))
-        ]
+        destroy_in_turn(rank, "destroyed")
+        assert not guard_threads()
 
     with running(tmp_path, body) as job:
         job.assert_succeeds()
     assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize("slow_rank", [0, 1])
+def test_a_group_may_end_while_its_guard_is_still_connecting(tmp_path, slow_rank):
+    port = free_port()
+    connect = internals.own_connection
+
+    def connect_slowly():
+        """As behind a name server that has dropped a query."""
+        store = internals.default_store()
+        internals.own_connection = connect
+        if slow_rank == 0:
+            time.sleep(LONG)
+        else:
+            wait_for("second-group")
+        return store.clone()
+
+    def join(rank):
+        address = f"tcp://127.0.0.1:{port}"
+        dist.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
+        step()
+
+    def body(rank):
+        guard._watchdog._exchange.joined.wait()
+        destroy_in_turn(rank, "ready")
+        if rank == slow_rank:
+            internals.own_connection = connect_slowly
+        join(rank)
+        destroy_in_turn(rank, "destroyed")
+        if rank == 0:
+            assert port not in [each.laddr.port for each in psutil.Process().net_connections()]
+        join(rank)
+        mark("second-group")
+        rigs.wait_until(lambda: len(guard_threads()) == 2)
+        step()
+        assert guard._watchdog._exchange.joined.wait(60)
+        assert not guard._watchdog._exchange._mailbox.statuses("gone")
+        step()
+
+    with running(tmp_path, body) as job:
+        job.assert_succeeds()
 
 
 def test_watching_keeps_no_tensor_alive(tmp_path):

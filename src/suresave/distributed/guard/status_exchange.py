@@ -26,6 +26,7 @@ Notice = dict[str, Any]
 
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 1.5
+_CONNECT_SECONDS = 60.0  # torch looks up the host's name, which can be slow
 _COUNTING_SECONDS = 0.1
 _FRESH_SECONDS = 1.0
 _URGENT = ("death", "interrupt")
@@ -109,6 +110,11 @@ class StatusExchange:
     def wake(self) -> None:
         self._wake.set()
 
+    def finish_connecting(self) -> None:
+        """Until then the thread keeps the server alive, and a next group would find stale keys."""
+        if self._is_host:  # the others might wait for a server that has gone
+            self.joined.wait(_CONNECT_SECONDS)
+
     def let_go_of_the_store(self, timeout: float) -> None:
         """Stay in touch with this machine's ranks only, if the store goes with the group."""
         if self._is_tied_to_the_group and not self._is_local:
@@ -142,7 +148,10 @@ class StatusExchange:
 
     def _join(self) -> None:
         with suppress(*_STORE_FAULTS):  # the job is over already
-            store, prefix = internals.own_connection(), internals.attempt_prefix() + "guard/"
+            store = internals.own_connection()
+            if self._closing:  # so late that the port may be the next group's by now
+                return
+            prefix = internals.attempt_prefix() + "guard/"
             job = internals.shared_token(store, prefix + "job")
             self._local_ranks.join(job)
             self._is_tied_to_the_group |= store is internals.default_store()

@@ -80,6 +80,7 @@ class Watchdog:
 
     def group_destroyed(self) -> None:
         """In a `finally` block, this comes before the error that is about to end the rank."""
+        self._exchange.finish_connecting()
         if not isinstance(sys.exc_info()[1], Exception):
             self.leave()
         elif not self._left.is_set():
