@@ -1,5 +1,6 @@
 """Saving, and rotating with `--keep`, on mounts that lack much of what a local disk has."""
 
+import mmap
 import os
 import shutil
 from contextlib import contextmanager
@@ -146,6 +147,49 @@ class TestFull:
         with pytest.raises(suresave.CheckpointError, match="same error when it is full"):
             suresave.save(weights(3, 2), disk / "a.pt")
         assert value_in(disk / "a.pt") == 1
+
+
+class TestMappedFiles:
+    """A file that the process has mapped is never overwritten. Each disk has room for one copy."""
+
+    @staticmethod
+    def save_while_mapping(source, target):
+        def save():
+            with open(source, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ):
+                torch.save(weights(8, 2), target)
+
+        return protected(save)[0]
+
+    def test_a_file_of_the_same_number_on_another_disk_is_another(self, small_disk):
+        source, target = (small_disk(12) / "a.pt" for _ in range(2))
+        for path in (source, target):
+            torch.save(weights(8, 1), path)
+        if source.stat().st_ino != target.stat().st_ino:
+            pytest.skip("before Linux 5.9, all tmpfs mounts count their files together")
+        assert (self.save_while_mapping(source, target), value_in(target)) == (None, 2)
+
+    def test_an_overlay_may_give_one_file_two_devices(self, small_disk, mount):
+        lower, upper = small_disk(1), small_disk(12)
+        for name in ("files", "work"):
+            (upper / name).mkdir()
+        layers = f"lowerdir={lower},upperdir={upper}/files,workdir={upper}/work,xino=off"
+        path = mount("-t", "overlay", "-o", layers, "overlay") / "a \n.pt"
+        torch.save(weights(8, 1), path)
+        assert (self.save_while_mapping(path, path).cause, value_in(path)) == ("disk-full", 1)
+
+    def test_the_mapped_name_may_be_gone(self, small_disk):
+        path = small_disk(12) / "a.pt"
+        torch.save(weights(8, 1), path)
+        os.link(path, link := path.with_name("link.pt"))
+
+        def save():
+            with open(link, "rb") as file:
+                view = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            link.unlink()
+            with view:
+                torch.save(weights(8, 2), path)
+
+        assert (protected(save)[0].cause, value_in(path)) == ("disk-full", 1)
 
 
 class TestNoInodes:

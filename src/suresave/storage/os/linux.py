@@ -105,7 +105,7 @@ class Linux(Posix):
             lines = Path("/proc/self/maps").read_bytes().splitlines()
         except OSError:
             return False
-        return any(int(line.split()[4]) == status.st_ino for line in lines)
+        return any(_maps_file(line, status) for line in lines)
 
     def map_memory(self, nbytes: int, *, scratch: bool) -> mmap.mmap:
         memory = super().map_memory(nbytes, scratch=scratch)
@@ -138,6 +138,19 @@ class Linux(Posix):
         except OSError:
             return None
         return limit - mapped_pages * mmap.PAGESIZE
+
+
+def _maps_file(line: bytes, status: os.stat_result) -> bool:
+    """For a line of /proc/self/maps. The inode alone is no proof: each tmpfs counts from 2."""
+    _, _, _, device, inode, *name = line.split(maxsplit=5)
+    if not name or int(inode) != status.st_ino:
+        return False
+    if os.makedev(*(int(part, 16) for part in device.split(b":"))) == status.st_dev:
+        return True
+    try:  # btrfs and overlays show one device there, and another in `stat`
+        return os.path.samestat(os.stat(name[0].replace(b"\\012", b"\n")), status)
+    except OSError:
+        return False
 
 
 def _advise(memory: mmap.mmap, advice: int) -> bool:
