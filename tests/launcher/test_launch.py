@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -84,6 +85,34 @@ def test_each_signal_arrives_exactly_once(to_group, tmp_path):
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGINT"):
         (os.killpg if to_group else os.kill)(launcher.pid, getattr(signal, name))
         assert launcher.stdout.readline() == f"got {name}\n"
+    launcher.send_signal(signal.SIGUSR2)
+    assert launcher.stdout.read() == "no more\n"
+    assert finish(launcher).returncode == 0
+
+
+@rigs.linux_only
+@pytest.mark.parametrize("late", ["witness", "launcher"])
+def test_also_if_two_become_one_in_a_process_that_is_late(late, tmp_path):
+    launcher = start_suresave("run", write_script(tmp_path, COUNT_SIGNALS), start_new_session=True)
+    rigs.read_until(launcher.stdout, "ready")
+
+    def send(kill, name):
+        kill(launcher.pid, getattr(signal, name))
+        assert launcher.stdout.readline() == f"got {name}\n"
+
+    send(os.kill, "SIGUSR1")  # so the relay is at work
+    parent = psutil.Process(launcher.pid)
+    (witness,) = (child for child in parent.children() if "-I" in child.cmdline())
+    stopped, running = (witness, parent) if late == "witness" else (parent, witness)
+    stopped.suspend()
+    rigs.wait_until(lambda: stopped.status() == psutil.STATUS_STOPPED)
+    for _ in range(2):
+        send(os.killpg, "SIGINT")
+        status = Path(f"/proc/{running.pid}/status")
+        rigs.wait_until(lambda status=status: f"ShdPnd:\t{0:016}" in status.read_text())
+    stopped.resume()
+    send(os.kill, "SIGUSR1")
+    send(os.kill, "SIGINT")
     launcher.send_signal(signal.SIGUSR2)
     assert launcher.stdout.read() == "no more\n"
     assert finish(launcher).returncode == 0

@@ -52,10 +52,18 @@ def supervise(
     numbers = [number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN]
     inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     own, own_writer = os.pipe()
+    os.set_blocking(own, False)
     os.set_blocking(own_writer, False)
     signal.set_wakeup_fd(own_writer)
     for number in (*numbers, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
+
+    def receive() -> list[int]:
+        try:
+            return [number for number in os.read(own, 256) if number in numbers]
+        except BlockingIOError:
+            return []
+
     with _Witness(numbers) as witness:
         signal.pthread_sigmask(signal.SIG_SETMASK, inherited_mask)
         trainer = start()
@@ -63,10 +71,9 @@ def supervise(
         witness.forget()  # the trainer missed those from before its start
         while trainer.poll() is None:
             # The timeout covers a SIGCHLD that our own parent has blocked.
-            ready, _, _ = select.select([own, *witness.channel], [], [], 1)
-            witness.listen()
-            for received in os.read(own, 256) if own in ready else b"":
-                if received in numbers and not (witness.saw(received) and _in_our_group(trainer)):
+            select.select([own, *witness.channel], [], [], 1)
+            for received, is_witnessed in witness.compare(receive):
+                if not (is_witnessed and _in_our_group(trainer)):
                     trainer.send_signal(received)
                 if received == signal.SIGTERM:
                     on_sigterm()  # after it, as the trainer's own reaction comes first
@@ -91,7 +98,7 @@ class _Witness:
         )
         assert self._process.stdout is not None
         self.channel = [self._process.stdout.fileno()]
-        self._seen: list[tuple[int, float]] = []
+        self._seen: dict[int, float] = {}  # when it last reported each signal
         self._ask()
 
     def __enter__(self) -> "_Witness":
@@ -109,29 +116,38 @@ class _Witness:
     def forget(self) -> None:
         self._seen.clear()
 
-    def listen(self, timeout: float = 0) -> bytes:
+    def compare(self, receive: Callable[[], list[int]]) -> list[tuple[int, bool]]:
+        """The signals that we have got by now, each with whether the witness got it too.
+
+        They are matched by kind and not counted, as two become one in a process that is late.
+        """
+        oldest = time.monotonic() - _SAME_SIGNAL_SECONDS
+        self._seen = {number: when for number, when in self._seen.items() if when > oldest}
+        self._listen()
+        if not (received := receive()):
+            return []
+        # Whoever signals a job's processes one by one may not have come to the witness yet.
+        for patience in (0, 0.05):
+            self._listen(patience)
+            self._ask()
+            while more := receive():
+                received += more
+                self._ask()
+            if self._seen.keys() >= set(received):
+                break
+        witnessed = {number for number in set(received) if self._seen.pop(number, None)}
+        return [(number, number in witnessed) for number in received]
+
+    def _listen(self, timeout: float = 0) -> bytes:
         if not self.channel or not select.select(self.channel, [], [], timeout)[0]:
             return b""
         if not (heard := os.read(self.channel[0], 256)):
             self.channel = []  # it is dead, so from now on every signal is passed on
-        now = time.monotonic()
-        self._seen = [entry for entry in self._seen if now - entry[1] < _SAME_SIGNAL_SECONDS]
-        self._seen += ((number, now) for number in heard if number)
+        self._seen |= {number: time.monotonic() for number in heard if number}
         return heard
-
-    def saw(self, number: int) -> bool:
-        # Whoever signals a job's processes one by one may not have come to the witness yet.
-        for patience in (0, 0.05):
-            self.listen(patience)
-            self._ask()
-            for entry in self._seen:
-                if entry[0] == number and time.monotonic() - entry[1] < _SAME_SIGNAL_SECONDS:
-                    self._seen.remove(entry)
-                    return True
-        return False
 
     def _ask(self) -> None:
         """Returns once the witness has reported all that it got before now."""
         self.tell("?")
-        while (heard := self.listen(timeout=5)) and 0 not in heard:
+        while (heard := self._listen(timeout=5)) and 0 not in heard:
             pass
