@@ -99,6 +99,11 @@ def record(kind: Kind, **details: Any) -> None:
     _emit(kind, logging.INFO, "", "", details)
 
 
+def record_saved(path: str, nbytes: int, flaw: str, **details: Any) -> None:
+    # The launcher may be of the first release, which reads `atomic`.
+    record("saved", path=path, nbytes=nbytes, flaw=flaw, atomic=not flaw, **details)
+
+
 def info(kind: Kind, message: str, *, once: str = "", **details: Any) -> None:
     """Of the events that name the same topic in `once`, only the first is sent."""
     _emit(kind, logging.INFO, message, once, details)

@@ -153,16 +153,12 @@ def run_save(
         outcome = write_file(snapshot or prepared.payload, target, options.policy)
     the_plan, seconds = prepared.plan, time.perf_counter() - began
     if options.is_counted and not isinstance(target, (StreamTarget, DeviceTarget)):
-        record_saved(target.shown, the_plan.nbytes, outcome.flaw, seconds=seconds)
+        events.record_saved(
+            os.path.abspath(target.shown), the_plan.nbytes, outcome.flaw, seconds=seconds
+        )
     path = None if target.path is None else Path(target.shown)
     said = [*the_plan.warnings, *outcome.warnings.values()]
     return Saved(SaveReport(path, the_plan.nbytes, seconds, the_plan.dropped, said), outcome)
-
-
-def record_saved(path: str, nbytes: int, flaw: str, **details: object) -> None:
-    # The launcher may be of the first release, which reads `atomic`.
-    path = os.path.abspath(path)
-    events.record("saved", path=path, nbytes=nbytes, flaw=flaw, atomic=not flaw, **details)
 
 
 def make_policy(wait_for_space: float, rescue_dir: PathLike | None) -> Policy:

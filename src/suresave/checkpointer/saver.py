@@ -309,7 +309,7 @@ class Saver:
         )
 
     def _saved(self, path: str, label: Label, nbytes: int, flaw: str) -> None:
-        saving.record_saved(path, nbytes, flaw, step=label.step)
+        events.record_saved(os.path.abspath(path), nbytes, flaw, step=label.step)
         previous = self._folder.newest_good()
         self._folder.add(path, label)
         if label.non_finite:

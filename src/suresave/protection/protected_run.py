@@ -237,7 +237,7 @@ class Run:
                 nbytes, seconds = sum(f["size"] for f in files), time.perf_counter() - staged.began
                 self._count(staged.target, folder, nbytes, seconds, staged.flaw, files)
             elif self.settings.keep:
-                self._record_files("written", files)
+                events.record("written", **self._details_of(files))
 
     def renamed(self, source: str, target: str) -> None:
         """The trainer has given a file or a folder another name, which `--keep` may match."""
@@ -248,7 +248,7 @@ class Run:
                 self._unflushed.remove(path)
                 folders.flush_file(path := target + path.removeprefix(source))
                 files = _described({path: Traits()}, None)
-                self._record_files("written", files)
+                events.record("written", **self._details_of(files))
         self.housekeeper.after_rename()
 
     def failed(self, error: CheckpointError) -> None:
@@ -278,9 +278,7 @@ class Run:
         self, shown: str, path: str, nbytes: int, seconds: float, flaw: str, files: list[Entry]
     ) -> None:
         flaw, self.pending_flaw = flaw or self.pending_flaw, ""
-        # The launcher may be of the first release, which reads `atomic`.
-        details = {"path": path, "nbytes": nbytes, "flaw": flaw, "atomic": not flaw}
-        self._record_files("saved", files, seconds=seconds, **details)
+        events.record_saved(path, nbytes, flaw, seconds=seconds, **self._details_of(files))
         if nbytes >= CHECKPOINT_FROM_BYTES:
             size = phrasing.size(nbytes)
             if flaw:
@@ -300,9 +298,9 @@ class Run:
             self.announcer.note_log_files()
             self.housekeeper.after_save([file["path"] for file in files], nbytes)
 
-    def _record_files(self, kind: events.Kind, files: list[Entry], **details: object) -> None:
+    def _details_of(self, files: list[Entry]) -> dict[str, object]:
         best = self.housekeeper.best_held(files[0]["path"]) if files else []
-        events.record(kind, files=files, best=best, **details)
+        return {"files": files, "best": best}
 
     def _warn_unprotected(self, nbytes: int, reason: str) -> None:
         events.warning("at-risk", summary.unprotected_warning(nbytes, reason), once="unprotected")
