@@ -40,6 +40,8 @@ Cause = Literal[
     "not-a-checkpoint",
     "weights-only",
     "key-mismatch",
+    # --strict
+    "unprotected",
     # None of these
     "unclassified",
 ]
@@ -72,6 +74,7 @@ SUMMARIES: dict[Cause, str] = {
     "not-a-checkpoint": "the file is not a checkpoint",
     "weights-only": "the file holds objects that weights_only=True refuses",
     "key-mismatch": "the checkpoint does not fit the model",
+    "unprotected": "it cannot be protected, which --strict asks for",
     "unclassified": "an unexpected error occurred",
 }
 

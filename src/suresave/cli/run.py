@@ -17,7 +17,8 @@ class _RunCommand(click.Command):
     """Leaves everything from the script, `-m` or `--` on to the trainer, whatever it looks like."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with_value = {name for option in self.params for name in option.opts}
+        options = [each for each in self.params if not getattr(each, "is_flag", False)]
+        with_value = {name for option in options for name in option.opts}
         at = 0
         while at < len(args) and args[at].startswith("-") and not _starts_trainer(args[at]):
             at += 2 if args[at] in with_value else 1
@@ -69,6 +70,11 @@ def _starts_trainer(argument: str) -> bool:
     show_default=True,
     help="How long a distributed job may hang after a rank has failed. With 0 it is only reported.",
 )
+@click.option(
+    "--strict",
+    is_flag=True,
+    help="Fail instead of saving unprotected or in place, or loading a damaged file.",
+)
 @click.pass_context
 def command(
     ctx: click.Context,
@@ -77,6 +83,7 @@ def command(
     rescue_dir: str | None,
     unpicklable: Literal["drop", "raise"],
     grace: float,
+    strict: bool,
 ) -> None:
     """Run a trainer with its saves protected.
 
@@ -84,7 +91,9 @@ def command(
     """
     try:
         rules = dict(map(settings.parse_keep, keep))
-        chosen = settings.Settings(rules, wait_for_space, rescue_dir, unpicklable, grace=grace)
+        chosen = settings.Settings(
+            rules, wait_for_space, rescue_dir, unpicklable, grace=grace, strict=strict
+        )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     launch.launch(_command_line(ctx.meta["trainer"]), chosen)

@@ -7,7 +7,6 @@ that keeps it quick, and it may be the write path itself that is importing torch
 import functools
 import inspect
 import io
-import os
 import pathlib
 import sys
 from collections.abc import Callable
@@ -16,10 +15,11 @@ from types import ModuleType, TracebackType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from suresave import diagnosis, events, phrasing, signals
+from suresave import diagnosis, events, signals
 from suresave.errors import CheckpointError
 from suresave.formats.identify import HEAD_BYTES, is_torch_archive
 from suresave.frameworks import Adapter, Hook
+from suresave.protection import loads
 from suresave.protection.hooking import outside_compilation, rebind, untraced
 from suresave.protection.protected_run import Run
 
@@ -51,7 +51,8 @@ def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
     rebind(stock, save)
     _alias_builtin(stock, save)
     _patch_write_bytes(run)
-    _explain_crashes(torch)
+    loads.patch(torch, run)
+    _explain_crashes()
     return []
 
 
@@ -115,9 +116,8 @@ def _patch_write_bytes(run: Run) -> None:
     pathlib.Path.write_bytes = write_bytes  # type: ignore[method-assign]
 
 
-def _explain_crashes(torch: ModuleType) -> None:
-    """Says why a trainer died, and why its `torch.load` failed."""
-    earlier_hook, stock = sys.excepthook, torch.load
+def _explain_crashes() -> None:
+    earlier_hook = sys.excepthook
 
     def excepthook(
         kind: type[BaseException], error: BaseException, where: TracebackType | None
@@ -131,42 +131,7 @@ def _explain_crashes(torch: ModuleType) -> None:
                 if why := diagnosis.explain_error(error):
                     events.error("crashed", why)
 
-    @functools.wraps(stock)
-    def load(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return stock(*args, **kwargs)
-        except Exception as error:
-            # Some trainers swallow this, and start again from the first epoch. Many expect a
-            # refusal by weights_only, which is not worth reading the whole file for.
-            if "Unsupported global" not in str(error):
-                _warn_if_damaged(args[0] if args else kwargs.get("f"))
-            raise
-
     sys.excepthook = excepthook
-    rebind(stock, load)
-
-
-@signals.transparent
-def _warn_if_damaged(f: Any) -> None:
-    with suppress(Exception):
-        _examine(f)
-
-
-def _examine(f: Any) -> None:
-    from suresave.repair.verification import verify_file
-
-    path = os.fspath(f if isinstance(f, (str, os.PathLike)) else f.name)
-    if not os.path.isfile(path):
-        return
-    verdict = verify_file(path)
-    if verdict.status == "damaged" or verdict.cause == "not-a-checkpoint":
-        advice = "`suresave salvage` finds nothing in it to recover."
-        if verdict.can_salvage:
-            advice = f"`suresave salvage {path} -o OUT` recovers what is left of it."
-        problems = phrasing.printable(" ".join(verdict.problems[:2]))
-        events.warning(
-            "damaged", f"torch.load failed on {path}. {problems}\n{advice}", once=f"damaged {path}"
-        )
 
 
 def _patch_grad_scaler(module: ModuleType, run: Run) -> list[Hook]:

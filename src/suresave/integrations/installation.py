@@ -27,6 +27,7 @@ def install(
     rescue_dir: str | os.PathLike[str] | None = None,
     unpicklable: Literal["raise", "drop"] = "drop",
     grace: float = DEFAULT_GRACE_SECONDS,
+    strict: bool = False,
 ) -> None:
     """Do for this process, and for those it starts from now on, what `suresave run` does.
 
@@ -38,11 +39,14 @@ def install(
         rescue_dir: A folder on another disk, which gets a copy if a target cannot be written.
         unpicklable: "raise" fails a save that holds a value which cannot be pickled.
         grace: The hang guard's grace time in seconds, as for `guard`. With 0 it only reports.
+        strict: Fail instead of saving unprotected or in place, or loading a damaged file.
     """
     if not isinstance(keep, Mapping):
         keep = dict(map(settings.parse_keep, [keep] if isinstance(keep, str) else keep))
     rescue = None if rescue_dir is None else os.fspath(rescue_dir)
-    chosen = Settings(dict(keep), wait_for_space, rescue, unpicklable, os.getcwd(), grace=grace)
+    chosen = Settings(
+        dict(keep), wait_for_space, rescue, unpicklable, os.getcwd(), grace=grace, strict=strict
+    )
     if (outer := settings.from_environment()) is not None:
         chosen = replace(
             chosen, ledger=outer.ledger, journal=outer.journal, launched=outer.launched

@@ -145,13 +145,25 @@ class Run:
     def warn_of_risk(
         self, reason: str, what: str, loss: str, *, has_rescue_copy: bool = True
     ) -> None:
-        """Before a save that cannot be atomic."""
+        """Before a save that cannot be atomic. Raises under `--strict`."""
+        self.refuse_if_strict(f"{what}, as {reason}.")
         if self.staged is not None and self.staged.target:
             self.staged.flaw = self.staged.flaw or not_atomic(reason)
         message = f"{what}, as {reason}. A crash during such a save {loss}."
         if has_rescue_copy and self.settings.rescue_dir is not None:
             message += f" What is at risk is first copied to {self.settings.rescue_dir}."
         events.warning("at-risk", message, once=f"flaw {not_atomic(reason)}")
+
+    def refuse_if_strict(self, risk: str) -> None:
+        """`risk` is a sentence on what would happen without `--strict`."""
+        if self.settings.strict:
+            error = CheckpointError(
+                "unprotected",
+                "Cannot save: --strict allows only protected saves. Nothing was overwritten.\n"
+                f"Without it: {risk}\nRemove that cause, or run without --strict.",
+            )
+            self.failed(error)
+            raise error
 
     def make_room(self, pending: AfterCommit, target: PathTarget, nbytes: int) -> None:
         """Lets the trainer delete first, as it meant to, where the new one fits no other way."""
@@ -259,8 +271,10 @@ class Run:
             events.error("failed", str(error), cause=error.cause, path=path)
 
     def passed_through(self, nbytes: int, reason: str) -> None:
+        """Before a save that is left to its library. Raises under `--strict`."""
         if nbytes >= CHECKPOINT_FROM_BYTES:
-            events.record("unprotected", reason=reason)
+            self.refuse_if_strict(summary.unprotected_warning(nbytes, reason))
+            events.record("unprotected", reason=reason, nbytes=nbytes)
             self._warn_unprotected(nbytes, reason)
 
     def buffered(self, nbytes: int, traits: Traits) -> None:
@@ -303,7 +317,9 @@ class Run:
         return {"files": files, "best": best}
 
     def _warn_unprotected(self, nbytes: int, reason: str) -> None:
-        events.warning("at-risk", summary.unprotected_warning(nbytes, reason), once="unprotected")
+        events.warning(
+            "at-risk", summary.unprotected_warning(nbytes, reason), once=f"unprotected {reason}"
+        )
 
 
 def _described(traits: Mapping[str, Traits], folder: str | None) -> list[Entry]:

@@ -29,6 +29,7 @@ class Settings:
     journal: str | None = None
     launched: bool = False  # by `suresave run`, as opposed to `install()`
     grace: float = DEFAULT_GRACE_SECONDS
+    strict: bool = False
 
     def __post_init__(self) -> None:
         for glob, count in self.keep.items():

@@ -78,7 +78,7 @@ def unprotected_warning(nbytes: int, reason: str) -> str:
 def closing_words(log: RunLog, housekeeper: Housekeeper) -> str:
     """Ends the run's housekeeping, and says how it all went."""
     lines = list(_unfinished_folders(log))
-    if unwritten_buffers(log) and events.is_first("unprotected"):
+    if unwritten_buffers(log) and events.is_first(f"unprotected {IN_MEMORY}"):
         nbytes = log.of_kind("buffered")[-1]["nbytes"]
         lines.append(unprotected_warning(nbytes, IN_MEMORY))
     try:
