@@ -28,13 +28,11 @@ from suresave.storage import (
     fault_messages,
     targets,
     temporary_files,
-    writer,
 )
 from suresave.storage.background import Job, Snapshot
 from suresave.storage.buffers import BufferPool
 from suresave.storage.folder_transaction import RenameTransaction
 from suresave.storage.os import system
-from suresave.storage.pipeline import plain_file_of
 from suresave.storage.targets import PathTarget
 from suresave.storage.writer import Policy
 from suresave.tensors import health, planning
@@ -112,7 +110,7 @@ class Saver:
 
     def _plan_a_rehearsal(self, capture: Capture, path: str, drop: bool) -> Prepared:
         if self.is_sharded:
-            from suresave.distributed.dcp_writer import RankShards
+            from suresave.checkpointer.rank_shards import RankShards
 
             return RankShards(capture.state, self._lockstep.rank, path).prepared
         state = {**capture.state, OWN_KEY: capture.own_part()}
@@ -214,22 +212,23 @@ class Saver:
         return self._write(request, prepared, lambda taken: barrier.conclude(lambda: commit(taken)))
 
     def _start_shards(self, request: Request, barrier: Barrier, path: str, own: Any) -> Job[None]:
+        from suresave.checkpointer import rank_shards
         from suresave.distributed import dcp_writer
 
         rank, policy = self._lockstep.rank, replace(request.policy, rescue_dir=None)
         tag = f"{self._token}-{crc32(barrier.name.encode()):08x}"
         hidden = temporary_files.agreed_path(self._folder.path, "shards", tag)
         transaction, name = RenameTransaction(hidden, path), dcp_writer.file_name(rank)
+        shards = dcp_writer.ShardWriter(hidden, policy, shown=path)
 
-        def write(snapshot: Snapshot | None) -> tuple[dcp_writer.Written, Health]:
+        def write(snapshot: Snapshot | None) -> tuple[rank_shards.Written, Health]:
             with _as_checkpoint_errors(path), _naming_a_cleaner(transaction):
                 self._folder.require_mounted()
                 os.makedirs(hidden, exist_ok=True)
-                target = PathTarget(os.path.join(path, name), os.path.join(hidden, name))
-                saving.run_save(mine.prepared, target, _options(policy), snapshot=snapshot)
+                shards.write_file(name, mine.prepared, snapshot)
                 return mine.written(), scan.health
 
-        def finish(write: Callable[[], tuple[dcp_writer.Written, Health]]) -> None:
+        def finish(write: Callable[[], tuple[rank_shards.Written, Health]]) -> None:
             try:
                 barrier.bring("report", outcome_of(write))
                 barrier.conclude(commit)
@@ -246,22 +245,21 @@ class Saver:
                 with _as_checkpoint_errors(path), activity.doing("writing"):
                     self._folder.reclaim()
                     label = _with_health(self._label(request, len(written)), healths)
-                    metadata = dcp_writer.metadata_of(written)
+                    metadata, results = rank_shards.joined(written)
                     own_part = own[0].own_part(self._gather_personal(barrier))
-                    files = {
-                        dcp_writer.METADATA_FILE: metadata,
-                        FRAME_FILE: _saved_bytes(frame.with_(own_part, crc32(metadata))),
-                        LABEL_FILE: label.encode(),
-                    }
                     sizes = {dcp_writer.file_name(r): each.nbytes for r, each in enumerate(written)}
                     _require_all_shards(transaction, sizes)
+                    shards.finish(metadata, results)
+                    files = {
+                        FRAME_FILE: _saved_bytes(frame.with_(own_part, shards.metadata_crc)),
+                        LABEL_FILE: label.encode(),
+                    }
                     for file, data in files.items():
-                        place = targets.resolve_path(os.path.join(hidden, file))
-                        writer.write_file(plain_file_of([data]), place, policy)
+                        shards.write_file(file, planning.prepare_bytes(memoryview(data)))
                     self._folder.publish(transaction)
             except CheckpointError:
                 # Shards can be read only through their metadata. With that they are a checkpoint.
-                if os.path.exists(os.path.join(hidden, dcp_writer.METADATA_FILE)):
+                if os.path.exists(os.path.join(hidden, shards.metadata_name)):
                     transaction.abort()
                 else:
                     transaction.discard(SHARD_FILES)
@@ -272,7 +270,7 @@ class Saver:
             if isinstance(own, CheckpointError):
                 raise own
             with _as_checkpoint_errors(path):
-                mine = dcp_writer.RankShards(own[0].state, rank, path)
+                mine = rank_shards.RankShards(own[0].state, rank, path)
                 frame = capturing.Frame(own[0].state if rank == 0 else {}, mine.items)
                 scan = Scan(mine.prepared.payload, own[0].watched())
                 return self._write(request, mine.prepared, lambda s: finish(lambda: write(s)))

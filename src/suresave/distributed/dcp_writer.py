@@ -1,171 +1,219 @@
-"""The storage back end for DCP: each rank's shards in one file, which stock `dcp.load` reads.
+"""A storage writer for DCP on our write path. Stock `dcp.load` reads its folder.
 
-As in DCP's own files, each item is a small torch archive. DCP's planners say what the items are,
-and how to cut them for another number of ranks. Which rank writes what follows from the
-placements alone, so no rank waits for another before it takes its snapshot.
+Each file is reserved, streamed in flat memory and flushed. Whoever makes the writer sees to it that
+the folder as a whole is old or new, by giving it that of a folder transaction.
 """
 
+import io
+import os
 import pickle
-import sys
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.planner import SavePlan
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.futures import Future
+from zlib_ng.zlib_ng import crc32
 
-from suresave.distributed.internals import shard_location
-from suresave.errors import CheckpointError
-from suresave.formats import keypaths
-from suresave.formats.archive_writer import TORCH_ALIGNMENT, ArchiveLayout
-from suresave.tensors import private
-from suresave.tensors.payload import Source, TensorPayload
-from suresave.tensors.pickling import pickle_state
-from suresave.tensors.planning import Plan, Prepared, unsaveable_error
-from suresave.tensors.tracing import Unsaveable
+from suresave import saving, signals
+from suresave.distributed import dcp_items, internals
+from suresave.formats import dcp_metadata
+from suresave.storage import fault_messages, folders, room, targets, writer
+from suresave.storage.background import Snapshot
+from suresave.storage.os import system
+from suresave.storage.targets import OpenFileTarget
+from suresave.storage.writer import Outcome, Policy
+from suresave.tensors import planning
+from suresave.tensors.planning import Prepared
 
-METADATA_FILE = ".metadata"
-_HOUSEKEEPING = {"byteorder": memoryview(sys.byteorder.encode()), "version": memoryview(b"3\n")}
+# Of the copies that a planner makes, or that a scattered view needs, so many are held at a time.
+_HELD_BYTES = 16 << 20
+_RESOLVING = ("resolve_data", "lookup_object", "transform_object")
 
-
-def file_name(rank: int) -> str:
-    return f"__{rank}_0.distcp"
-
-
-@dataclass(frozen=True)
-class Written:
-    """What one rank tells the rank that commits."""
-
-    plan: SavePlan
-    places: dict[str, tuple[int, int]]  # each item's offset and size
-    nbytes: int
+Batch = list[tuple[WriteItem, Any]]
 
 
-class RankShards:
-    """This rank's part of a state. Making it does no I/O, and asks no other rank."""
-
-    def __init__(self, state: dict[str, Any], rank: int, shown: str) -> None:
-        self._planner = DefaultSavePlanner()
-        try:
-            self._planner.set_up_planner(state, is_coordinator=rank == 0)
-        except ValueError as error:
-            raise CheckpointError("key-mismatch", f"Cannot save {shown}: {error}.") from error
-        self.items: dict[str, Any] = self._planner.state_dict
-        self._places: dict[str, tuple[int, int]] = {}
-        layouts, sources, offsets, sizes = [], list[Source](), list[int](), list[int]()
-        position = 0
-        for name, value in self.items.items():
-            if _is_written_by(value, rank, name):
-                layout, parts = _item(name, value, shown)
-                gap = -layout.nbytes % TORCH_ALIGNMENT  # no number may straddle two chunks
-                sources += [*parts, memoryview(bytes(gap))]
-                offsets += [position + at for at in (*layout.data_offsets, layout.nbytes)]
-                sizes += [*layout.sizes, gap]
-                layouts.append((position, layout))
-                self._places[name] = position, layout.nbytes
-                position += layout.nbytes + gap
-        self.prepared = Prepared(
-            Plan(position, [], []),
-            TensorPayload(position, sources, offsets, sizes, lambda: _ItemsFramer(layouts)),
-        )
-
-    def written(self) -> Written:
-        """Reads no tensor's values, so it can wait until the training has gone on."""
-        plan = self._planner.create_local_plan()
-        plan = replace(plan, items=[item for item in plan.items if item.index.fqn in self._places])
-        if not self._planner.is_coordinator:
-            plan = replace(plan, planner_data={})
-        return Written(plan, self._places, self.prepared.plan.nbytes)
+def file_name(rank: int, number: int = 0) -> str:
+    return f"__{rank}_{number}.distcp"
 
 
-def metadata_of(ranks: Sequence[Written]) -> bytes:
-    try:
-        plans, metadata = DefaultSavePlanner().create_global_plan([each.plan for each in ranks])
-    except ValueError as error:
-        raise CheckpointError(
-            "key-mismatch", f"The ranks' shards do not fit together: {error}"
-        ) from error
-    metadata.storage_data = {
-        item.index: shard_location(file_name(rank), *ranks[rank].places[item.index.fqn])
-        for rank, plan in enumerate(plans)
-        for item in plan.items
-    }
-    return pickle.dumps(metadata)
+def result(item: WriteItem, name: str, offset: int, nbytes: int) -> WriteResult:
+    return WriteResult(item.index, nbytes, internals.shard_location(name, offset, nbytes))
 
 
-def _is_written_by(value: object, rank: int, name: str) -> bool:
-    if not isinstance(value, DTensor):
-        return rank == 0
-    if any(placement.is_partial() for placement in value.placements):
-        raise CheckpointError(
-            "hollow-tensor", f"{name} holds only partial sums on each rank. Redistribute it first."
-        )
-    coordinate = value.device_mesh.get_coordinate()
-    return coordinate is not None and not any(
-        place and placement.is_replicate()
-        for place, placement in zip(coordinate, value.placements, strict=True)
+def item_bytes(item: WriteItem) -> int:
+    """0 for what is no tensor, as that is pickled only when it is written."""
+    data = item.tensor_data
+    return 0 if data is None else prod(data.chunk.sizes) * dtype_bytes(data.properties.dtype)
+
+
+def dtype_bytes(dtype: torch.dtype) -> int:
+    return getattr(dtype, "itemsize", 0) or torch.empty(0, dtype=dtype).element_size()
+
+
+class ShardWriter(StorageWriter):
+    def __init__(
+        self, folder: str, policy: Policy, *, shown: str = "", files_a_rank: int | None = 1
+    ) -> None:
+        """`shown` is the folder's name in messages. With `files_a_rank=None` each item has one."""
+        self.folder = folder
+        self.shown = shown or folder
+        self.policy = policy
+        self.metadata_name = dcp_metadata.FILE_NAME
+        self.metadata_crc = 0
+        self.outcome = Outcome()  # of all files so far
+        self._files_a_rank = files_a_rank
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return not targets.is_url(os.fspath(checkpoint_id))
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self.outcome = Outcome()
+        if checkpoint_id:
+            self.folder = self.shown = os.fspath(checkpoint_id)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return [replace(plan, storage_data=address(rank)) for rank, plan in enumerate(plans)]
+
+    @signals.transparent
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        with fault_messages.naming_the_cause(self.shown, self.folder):
+            room.patiently(
+                partial(folders.create, self.folder), self.shown, self.folder, self.policy
+            )
+        results = []
+        for number, items in enumerate(self._split(plan.items)):
+            name = f"{plan.storage_data.prefix}{number}.distcp"
+            with saving.naming_memory_errors(self.shown):
+                results += self._write_items(name, items, planner)
+        return finished(results)
+
+    @signals.transparent
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.storage_data = {each.index: each.storage_data for each in chain(*results)}
+        data = pickle.dumps(metadata)
+        self.metadata_crc = crc32(data)
+        self.write_file(self.metadata_name, planning.prepare_bytes(memoryview(data)))
+
+    def write_file(self, name: str, prepared: Prepared, snapshot: Snapshot | None = None) -> None:
+        """For a caller that lays out a file itself, so as to take a snapshot of it."""
+        target = targets.resolve_path(os.path.join(self.folder, name))
+        target = replace(target, shown=os.path.join(self.shown, name))
+        options = saving.Options(self.policy, is_counted=False)
+        outcome = saving.run_save(prepared, target, options, snapshot=snapshot).outcome
+        self.outcome.warnings.update(outcome.warnings)
+        self.outcome.flaw = self.outcome.flaw or outcome.flaw
+
+    def _split(self, items: Sequence[WriteItem]) -> list[Sequence[WriteItem]]:
+        if self._files_a_rank is None:
+            return [[item] for item in items]
+        if (count := self._files_a_rank) > 1:
+            items = sorted(items, key=item_bytes, reverse=True)
+        return [items[number::count] for number in range(count)]
+
+    def _write_items(
+        self, name: str, items: Sequence[WriteItem], planner: SavePlanner
+    ) -> list[WriteResult]:
+        batches = _batches(items, planner)
+        batch = next(batches)
+        if len(batch) < len(items):
+            return self._write_in_batches(name, batch, batches)
+        prepared, results = self._lay_out(name, batch, 0)
+        self.write_file(name, prepared)
+        return results
+
+    def _write_in_batches(
+        self, name: str, batch: Batch, later: Iterator[Batch]
+    ) -> list[WriteResult]:
+        """The size is known, and reserved, for one batch at a time.
+
+        Asking the planner twice is no way out: it may round at random, or let go of the original.
+        """
+        path, shown = os.path.join(self.folder, name), os.path.join(self.shown, name)
+        results, policy = [], replace(self.policy, flush=False)
+        with fault_messages.naming_the_cause(shown, path):
+            file = room.patiently(partial(io.FileIO, path, "w"), shown, path, policy)
+            try:
+                with file:
+                    for each in chain([batch], later):
+                        prepared, places = self._lay_out(name, each, file.tell())
+                        target = OpenFileTarget(shown, path, file)
+                        writer.write_file(prepared.payload, target, policy)
+                        prepared.payload.let_go()
+                        each.clear()
+                        results += places
+                    if not system.try_to_flush(file.fileno()):
+                        self.outcome.flaw = self.outcome.flaw or writer.NO_FLUSH
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(path)
+                raise
+        return results
+
+    def _lay_out(self, name: str, batch: Batch, start: int) -> tuple[Prepared, list[WriteResult]]:
+        named = ((item.index.fqn, value) for item, value in batch)
+        prepared, places = dcp_items.lay_out(named, self.shown)
+        pairs = zip(batch, places, strict=True)
+        return prepared, [result(item, name, start + at, size) for (item, _), (at, size) in pairs]
+
+
+def address(rank: int, **more: object) -> SimpleNamespace:
+    """A plan's `storage_data`. DCP's own writer takes it too, on a rank without suresave."""
+    return SimpleNamespace(prefix=f"__{rank}_", **more)
+
+
+def finished(results: list[WriteResult]) -> Future[list[WriteResult]]:
+    future: Future[list[WriteResult]] = Future()
+    future.set_result(results)
+    return future
+
+
+def _batches(items: Sequence[WriteItem], planner: SavePlanner) -> Iterator[Batch]:
+    """Only one, unless the values are copies. It resolves each item once."""
+    gives_views = all(
+        getattr(getattr(planner, name, None), "__func__", None) is getattr(DefaultSavePlanner, name)
+        for name in _RESOLVING
     )
+    batch: Batch = []
+    held = 0
+    for item in items:
+        if held > _HELD_BYTES:
+            yield batch
+            batch, held = [], 0
+        value: Any = planner.resolve_data(item)
+        if isinstance(value, io.BytesIO):
+            value = memoryview(value.getvalue())
+            held += len(value)
+        elif not _can_be_streamed(value):
+            value = value.detach().to("cpu", copy=True)
+            held += item_bytes(item)
+        elif not gives_views:
+            held += item_bytes(item)
+        batch.append((item, value))
+    yield batch
 
 
-def _item(name: str, value: Any, shown: str) -> tuple[ArchiveLayout, list[Source]]:
-    try:
-        pickled = pickle_state(
-            _compact(value) if isinstance(value, torch.Tensor) else value, drop=False
-        )
-    except Unsaveable as problem:
-        problem.args = (str(problem).replace(keypaths.TOP_LEVEL, name, 1),)
-        raise unsaveable_error(problem, shown) from None
-    collector, small = pickled.collector, {"data.pkl": pickled.data, **_HOUSEKEEPING}
-    names = [*small, *(f"data/{key}" for key in range(len(collector.storages)))]
-    layout = ArchiveLayout(names, [*map(len, small.values()), *collector.sizes])
-    pairs = zip(collector.storages, collector.devices, strict=True)
-    return layout, [*small.values(), *((storage, device, 0) for storage, device in pairs)]
-
-
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """The local values on a storage of just their size, without a copy: shards are often views."""
-    local = private.local_tensor(tensor).detach()
-    if (
-        type(local) is not torch.Tensor
-        or local.layout != torch.strided
-        or not local.is_contiguous()
-    ):
-        return local
-    storage, item_bytes = local.untyped_storage(), local.element_size()
-    start = int(local.storage_offset()) * item_bytes
-    stop = start + local.numel() * item_bytes
-    if not local.numel():
-        return local.new_empty(local.shape)
-    if (
-        stop - start == storage.nbytes()
-        or stop > storage.nbytes()
-        or local.is_conj()
-        or local.is_neg()
-    ):
-        return local
-    return local.new_empty(0).set_(storage[start:stop], 0, local.shape, local.stride())
-
-
-class _ItemsFramer:
-    def __init__(self, layouts: Sequence[tuple[int, ArchiveLayout]]) -> None:
-        self._starts = [start for start, _ in layouts]
-        self._items = [(start, layout.nbytes, layout.framer()) for start, layout in layouts]
-
-    def prepare(self, start: int, chunk: memoryview) -> list[Any]:
-        return [framer.prepare(at, part) for framer, at, part in self._parts(start, chunk)]
-
-    def seal(self, start: int, chunk: memoryview, prepared: list[Any]) -> None:
-        for (framer, at, part), each in zip(self._parts(start, chunk), prepared, strict=True):
-            framer.seal(at, part, each)
-
-    def _parts(self, start: int, chunk: memoryview) -> Iterator[tuple[Any, int, memoryview]]:
-        first, last = (
-            bisect_right(self._starts, start) - 1,
-            bisect_right(self._starts, start + len(chunk)),
-        )
-        for offset, nbytes, framer in self._items[first:last]:
-            if part := chunk[max(offset - start, 0) : max(offset + nbytes - start, 0)]:
-                yield framer, max(start - offset, 0), part
+def _can_be_streamed(tensor: torch.Tensor) -> bool:
+    """False for what would drag other values into the file, or is best left to its own `to`."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+        return False
+    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        return False
+    nbytes = tensor.numel() * tensor.element_size()
+    return tensor.is_contiguous() or tensor.untyped_storage().nbytes() <= nbytes

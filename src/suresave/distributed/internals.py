@@ -188,6 +188,16 @@ def shard_location(file_name: str, offset: int, nbytes: int) -> object:
     return types.SimpleNamespace(**fields, transform_descriptors=None)
 
 
+def dcp_save_function(saver: types.ModuleType) -> str:
+    """The name of the one that each of DCP's ways to save ends in. At first that was public."""
+    return "_save_state_dict" if hasattr(saver, "_save_state_dict") else "save_state_dict"
+
+
+def dcp_extensions(writer: object) -> object:
+    """What a `FileSystemWriter` passes its bytes through, such as a compressor."""
+    return getattr(getattr(writer, "transforms", None), "extensions", ())
+
+
 def metadata_stand_in(module: str, name: str) -> Any:
     """What takes the place of a private name in DCP's metadata, whichever torch wrote that."""
     torch = sys.modules["torch"]
