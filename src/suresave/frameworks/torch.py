@@ -6,7 +6,6 @@ that keeps it quick, and it may be the write path itself that is importing torch
 
 import functools
 import inspect
-import io
 import pathlib
 import sys
 from collections.abc import Callable
@@ -19,9 +18,10 @@ from suresave import diagnosis, events, signals
 from suresave.errors import CheckpointError
 from suresave.formats.identify import HEAD_BYTES, is_torch_archive
 from suresave.frameworks import Adapter, Hook
-from suresave.protection import loads
+from suresave.protection import dcp_saves, loads
 from suresave.protection.hooking import outside_compilation, rebind, untraced
 from suresave.protection.protected_run import Run
+from suresave.storage import targets
 
 _watches: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -67,15 +67,11 @@ def _alias_builtin(stock: Callable[..., Any], alias: Callable[..., Any]) -> None
 def _save(run: Run, stock: Callable[..., Any], call: inspect.BoundArguments, caller: str) -> Any:
     from suresave.protection import file_saves
     from suresave.protection.file_saves import Save, Unprotectable
-    from suresave.tensors import planning, private, walking
+    from suresave.tensors import planning, private
 
     (_, state), (f_name, f), *options = call.arguments.items()
-    if caller.startswith("torch.distributed.checkpoint"):
-        result = stock(*call.args, **call.kwargs)
-        if type(f) is not io.BytesIO:
-            reason = "torch.distributed.checkpoint writes its own files"
-            run.passed_through(walking.tensor_bytes(state), reason)
-        return result
+    if caller.startswith("torch.distributed.checkpoint") and not targets.is_path(f):  # one item
+        return stock(*call.args, **call.kwargs)
 
     def prepare(shown: str) -> planning.Prepared:
         for name, value in options:
@@ -192,6 +188,7 @@ ADAPTER = Adapter(
     {
         "torch": _patch_saves,
         "torch.distributed.distributed_c10d": _patch_process_groups,
+        "torch.distributed.checkpoint": dcp_saves.patch,
         "torch.amp.grad_scaler": _patch_grad_scaler,
         "torch.cuda.amp.grad_scaler": _patch_grad_scaler,
         "torch.distributed.fsdp.sharded_grad_scaler": _patch_grad_scaler,
