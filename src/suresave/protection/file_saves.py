@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,6 +33,9 @@ from suresave.storage.os import system
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 from suresave.tensors import planning, walking
 from suresave.tensors.planning import Prepared
+
+# Told of each file and its size, before its room is reserved.
+before_file: ContextVar[Callable[[PathTarget, int], None]] = ContextVar("before_file")
 
 
 class Unprotectable(Exception):
@@ -209,6 +213,8 @@ def _before_writing(run: Run, target: PathTarget | OpenFileTarget, nbytes: int) 
     if (pending := after_commit.current.get()) and isinstance(target, PathTarget):
         pending.spare(target.shown)
         run.make_room(pending, target, nbytes)
+    if (tell := before_file.get(None)) and isinstance(target, PathTarget):
+        tell(target, nbytes)
     return in_burst
 
 
