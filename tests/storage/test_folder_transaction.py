@@ -1,12 +1,15 @@
 import errno
 import itertools
 import os
+import shutil
 import signal
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from suresave.storage import failed_saves, folder_transaction
+from suresave.storage import atomic_file, failed_saves, folder_transaction
 from suresave.storage.folder_transaction import PointerTransaction, TrainerTransaction
 from suresave.storage.os import system
 from tests import rigs
@@ -75,26 +78,120 @@ def kill_at_change(number):
     system.exchange = counting(system.exchange)
 
 
-@pytest.mark.parametrize("others", [{"notes": "mine"}, {"logs/x": "mine"}], ids=["swap", "merge"])
-def test_a_kill_at_any_point_of_a_commit_gives_the_old_or_the_new(tmp_path, others):
+def without_swaps(monkeypatch):
+    """As on Windows, macOS and NFS."""
+    monkeypatch.setattr(system, "exchange", lambda one, other: False)
+
+
+@pytest.fixture(params=["swap", "merge"])
+def can_swap(request, monkeypatch):
+    if request.param == "merge":
+        without_swaps(monkeypatch)
+    elif sys.platform != "linux":
+        pytest.skip("only Linux swaps folders")
+    return request.param == "swap"
+
+
+def test_a_kill_at_any_point_of_a_commit_gives_the_old_or_the_new(tmp_path, can_swap):
+    others = {"notes": "mine", "logs/x": "mine", "sub/d": "mine"}
+    old = {**OLD, "config.json": "old", "stale": "old", **others}
+    new = {**NEW, "config.json": "new", **others}
+
     def commit(home, number):
-        staging = staged(home, NEW)
+        staging = staged(home, {**NEW, "config.json": "new"})
         kill_at_change(number)
-        staging.commit()
+        staging.commit(stale=["stale"])
 
     seen = []
     for number in range(1, 100):
-        put(home := tmp_path / str(number), {f"step/{k}": v for k, v in {**OLD, **others}.items()})
+        put((home := tmp_path / str(number)) / "step", old)
         (child := rigs.forked(commit, home, number)).join()
+        left = contents(home / "step")
+        assert others.items() <= left.items()
+        if can_swap:
+            assert left in (old, new)
+        elif left.keys() & NEW.keys():  # a gap, but no mix
+            assert left.items() <= old.items() or left.items() <= new.items()
         folder_transaction.recover(str(home))
         failed_saves.note_commit(str(home))
         seen.append(contents(home / "step"))
         assert os.listdir(home) == ["step"]
         if child.exitcode == 0:
             break
-    old, new = {**OLD, **others}, {**NEW, **others}
     assert seen == [old] * seen.count(old) + [new] * seen.count(new)
-    assert seen.count(old) > 0 and seen.count(new) > 1
+    assert seen.count(old) > 3 and seen.count(new) > 3
+
+
+def test_the_folder_and_all_else_in_it_stay_the_same_ones(tmp_path, can_swap):
+    put(step := tmp_path / "step", {**OLD, "logs/x": "mine", ".git/HEAD": "mine"})
+    paths = [step, *(step / name for name in ("sub", "logs", "logs/x", ".git"))]
+    before, warnings = [path.stat().st_ino for path in paths], []
+    staged(tmp_path, NEW).commit(lambda: warnings.append("one by one"))
+    assert [path.stat().st_ino for path in paths] == before
+    assert len(warnings) == (not can_swap)
+
+
+@rigs.linux_only
+def test_what_others_do_in_the_folder_during_a_swap_is_kept(tmp_path, monkeypatch):
+    mine = dict.fromkeys(["logs/x", "logs/lock", "logs/moved", "gone/y"], "mine")
+    put(step := tmp_path / "step", {**OLD, **mine})
+    exchange, calls = system.exchange, itertools.count(1)
+
+    def exchange_and_meddle(one, other):
+        result = exchange(one, other)
+        if other == str(step) and next(calls) == 1:
+            put(step, {"logs/next": "later", "made/z": "later"})
+            os.replace(step / "logs/next", step / "logs/x")
+            os.rename(step / "logs/moved", step / "moved")
+            os.unlink(step / "logs/lock")
+            shutil.rmtree(step / "gone")
+        return result
+
+    monkeypatch.setattr(system, "exchange", exchange_and_meddle)
+    staged(tmp_path, NEW).commit()
+    assert contents(step) == {**NEW, "logs/x": "later", "made/z": "later", "moved": "mine"}
+    assert not (step / "gone").exists()
+
+
+@pytest.mark.parametrize(
+    "old", [{"logs/x": "mine"}, {**NEW, "a": "old"}], ids=["first", "one file"]
+)
+def test_without_swaps_nothing_is_at_risk_if_one_file_changes_or_none_is_there(
+    tmp_path, monkeypatch, old
+):
+    without_swaps(monkeypatch)
+    put(tmp_path / "step", old)
+    staged(tmp_path, NEW).commit(pytest.fail)
+    assert contents(tmp_path / "step") == {**old, **NEW}
+
+
+def test_an_old_file_that_cannot_be_moved_brings_the_others_back(tmp_path, monkeypatch):
+    without_swaps(monkeypatch)
+    put(step := tmp_path / "step", OLD)
+    staging = staged(tmp_path, NEW)
+    with ExitStack() as stack:
+        if os.name == "nt":
+            monkeypatch.setattr(atomic_file, "_LOCKED_PAUSES_SECONDS", ())
+            stack.enter_context((step / "b").open())
+        else:
+            stack.enter_context(rigs.mounted(step / "sub", "--bind", step / "sub"))
+        with pytest.raises(OSError, match=r"cross-device|Sharing|another process"):
+            staging.commit()
+        assert contents(step) == OLD
+    staging.abort()
+    assert NEW.items() <= contents(tmp_path / "failed-save").items()
+
+
+@rigs.linux_only
+def test_another_users_commit_in_a_public_folder_is_not_finished(tmp_path):
+    rigs.require_root("chown")
+    put(tmp_path / "step", OLD)
+    staging = staged(tmp_path, NEW)
+    os.rename(staging.hidden, ready := Path(staging.hidden).with_suffix(".ready"))
+    os.chown(ready, 12345, -1)
+    tmp_path.chmod(0o1777)
+    folder_transaction.finish_commits(str(tmp_path))
+    assert contents(tmp_path / "step") == OLD
 
 
 def test_a_commit_that_is_finished_late_spares_newer_files(tmp_path):
@@ -128,9 +225,9 @@ def test_a_target_that_is_mounted_is_refused_before_anything_is_written(tmp_path
         assert os.listdir(home) == ["step"]
 
 
-@pytest.mark.parametrize("others", [{}, {"logs/x": "mine"}], ids=["swap", "merge"])
-@pytest.mark.parametrize("failing", range(1, 5))
-def test_a_commit_that_failed_can_be_repeated(tmp_path, monkeypatch, others, failing):
+@pytest.mark.parametrize("failing", range(1, 16))
+def test_a_commit_that_failed_can_be_repeated(tmp_path, monkeypatch, can_swap, failing):
+    others = {"logs/x": "mine"}
     put(tmp_path / "step", {**OLD, **others})
     staging, calls = staged(tmp_path, NEW), itertools.count(1)
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from suresave import events
@@ -28,6 +29,7 @@ _leftovers: list[TrainerTransaction] = []
 class Folder:
     path: str  # to write into
     absent_ranks: list[int] = field(default_factory=list)  # known to rank 0, after the commit
+    stale: list[str] = field(default_factory=list)  # names in the target that go with the commit
 
 
 def why_not(ranks: int, device: Any, engines: Sequence[Any]) -> str | None:
@@ -38,6 +40,23 @@ def why_not(ranks: int, device: Any, engines: Sequence[Any]) -> str | None:
     if any(writer.startswith(_WRITES_AFTER_RETURNING) for writer in writers):
         return "DeepSpeed writes it in the background"
     return None
+
+
+def homes_of(folder: str) -> tuple[str, list[str]]:
+    """The folder that a new one must take the place of, and where that may be staged."""
+    tidy = os.path.normpath(folder)
+    is_plain = os.path.basename(tidy) not in (os.curdir, os.pardir) and not os.path.islink(tidy)
+    target = tidy if is_plain and os.pardir not in Path(folder).parts else os.path.realpath(folder)
+    return target, [os.path.dirname(target) or os.curdir, target]
+
+
+def finish_commits(folder: str) -> None:
+    """Before a load from `folder`, which may also be a part of the checkpoint that was saved."""
+    if os.path.isdir(folder):
+        real = Path(os.path.realpath(folder))
+        for home in (real.parent.parent, real.parent, real):
+            with suppress(OSError):  # the load itself will say what it lacks
+                folder_transaction.finish_commits(str(home))
 
 
 @contextmanager
@@ -78,8 +97,8 @@ def staged(
                 folder.absent_ranks = saves.finish(all_write=all_write)
                 # A rank on a disk that rank 0 does not see finds its hidden folder still there.
                 saves.commit(
-                    lambda: _commit(run, transaction, target),
-                    lambda: _commit(run, transaction and transaction.claim(), target),
+                    lambda: _commit(run, transaction, target, folder.stale),
+                    lambda: _commit(run, transaction and transaction.claim(), target, folder.stale),
                 )
             except BaseException as error:
                 is_last = saves.fail(error)
@@ -124,18 +143,20 @@ def _create(
     return None
 
 
-def _commit(run: Run, transaction: TrainerTransaction | None, target: str) -> None:
+def _commit(
+    run: Run, transaction: TrainerTransaction | None, target: str, stale: list[str]
+) -> None:
     def warn() -> None:
         run.warn_of_risk(
             "the folder that is there cannot be swapped in one step",
             f"The new files of {target} are moved in one by one",
-            "leaves old and new ones mixed, until the next save or load under suresave",
+            "leaves the folder incomplete, until the next save or load under suresave",
             has_rescue_copy=False,
         )
 
     if transaction is not None:
         with small_files.reporting(run), small_files.naming_the_cause(target):
-            small_files.patiently(run, target, partial(transaction.commit, warn))
+            small_files.patiently(run, target, partial(transaction.commit, warn, stale))
 
 
 def _record(transaction: TrainerTransaction, *, has_failed: bool) -> None:

@@ -9,21 +9,37 @@ All abort alike, and `recover` deals with what any of them leaves at a kill.
 """
 
 import errno
+import filecmp
+import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+import stat
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from suresave import events
-from suresave.storage import atomic_file, failed_saves, folders, temporary_files
+from suresave.storage import (
+    atomic_file,
+    failed_saves,
+    faults,
+    folder_swap,
+    folders,
+    temporary_files,
+)
 from suresave.storage.os import system
 
 Self = TypeVar("Self", bound="FolderTransaction")
 
 _WHOLE = f"{temporary_files.PREFIX}whole"
+_ASIDE = f"{temporary_files.PREFIX}old"  # in a staged folder: the files that its own will replace
+# They describe a checkpoint, and nothing loads from them alone.
+NOTES = (".json", ".txt", ".md", ".jinja")
+_SMALL_BYTES = 16 << 20
+_STALLED_SECONDS = 60  # of a writer on another machine, between two renames
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,10 @@ class FolderTransaction:
 
     def abort(self, *, was_killed: bool = False) -> None:
         """Keep its whole files as a failed save, and say so. Several ranks may call it at once."""
+        try:
+            _settle(self.hidden)
+        except OSError:  # it holds files of the previous checkpoint, for the next recovery
+            return
         relative = os.path.relpath(self.path, self.hidden)
         own = self.claim() or self  # where it cannot be renamed, it stays hidden
         if not (kept := failed_saves.keep(own.hidden, relative, was_killed=was_killed)):
@@ -91,9 +111,13 @@ class TrainerTransaction(FolderTransaction):
         begun = cls(temporary_files.new_path(home, "staged"), target)
         os.mkdir(begun.hidden)
         try:
-            _require_one_mount(begun.hidden, target)
+            require_one_mount(begun.hidden, target)
             folders.require_renames(home)
             os.makedirs(begun.path, exist_ok=True)
+            if os.path.isdir(target):
+                if not os.access(target, os.W_OK):  # its files can still be overwritten
+                    raise OSError(errno.EACCES, "it is read-only")
+                atomic_file.inherit(target, begun.path)  # new files get its group and default ACL
         except OSError:
             begun.discard()
             raise
@@ -103,49 +127,72 @@ class TrainerTransaction(FolderTransaction):
     def path(self) -> str:
         return os.path.normpath(os.path.join(self.hidden, os.path.relpath(self.target, self.home)))
 
-    @contextmanager
-    def marked_live(self) -> Iterator[None]:
-        """Keeps off the sweep of a process in another container, which cannot see this one."""
-        try:
-            fd = os.open(self.hidden, os.O_RDONLY)
-        except OSError:  # Windows opens no folders
-            yield
-            return
-        try:
-            system.mark_live(fd)
-            yield
-        finally:
-            os.close(fd)
+    def marked_live(self) -> AbstractContextManager[None]:
+        return folder_swap.marked_live(self.hidden)
 
-    def commit(self, before_merging: Callable[[], None] = lambda: None) -> None:
-        """A folder that is there keeps the files that have no successor, as under a stock save.
+    def commit(
+        self, before_merging: Callable[[], None] = lambda: None, stale: Collection[str] = ()
+    ) -> None:
+        """A folder that is there keeps the files that have no successor, but for the `stale` ones.
 
-        `before_merging` is called where the files have to be moved in one by one. After an error
-        the commit may be repeated.
+        `before_merging` is called where an earlier checkpoint has to give way file by file. After
+        an error the commit may be repeated.
         """
-        hidden, home, is_home = self.hidden, self.home, self.path == self.hidden
+        hidden, home = self.hidden, self.home
         folders.flush_tree(hidden)
-        ready = hidden.removesuffix("staged") + "ready"
-        if not os.path.isdir(ready):
-            os.stat(hidden)  # a cleaner may have taken it
-            for new in folders.files_in(hidden):
-                if not os.path.islink(new):
-                    atomic_file.inherit(os.path.join(home, os.path.relpath(new, hidden)), new)
-            if not is_home:
-                _move_whole(self.path, self.target, home)
-            if not folders.files_in(hidden):
-                self.discard()
-                failed_saves.note_commit(home)
-                return
-            if os.path.isdir(self.path):
-                before_merging()
-            # From here on a kill leaves a folder that `recover` moves the rest of.
-            if not folders.rename(hidden, ready):
-                ready = hidden
-        system.flush_folder(home)
-        _merge(ready, home, is_late=False)  # also with nothing left to move, for its flushes
+        with folder_swap.turn_at(self.target) as may_swap:
+            if not _is_decided(hidden):
+                os.stat(hidden)  # a cleaner may have taken it
+                for new in folders.files_in(hidden):
+                    if not os.path.islink(new):
+                        atomic_file.inherit(os.path.join(home, os.path.relpath(new, hidden)), new)
+                if os.path.isdir(self.path) and not self._publish_in_one_step(stale, may_swap):
+                    self._decide(before_merging, stale)
+                elif folders.files_in(hidden):  # which the trainer has put beside its folder
+                    _mark_decided(hidden)
+            ready = _ready_name(hidden) if os.path.isdir(_ready_name(hidden)) else hidden
+            system.flush_folder(home)
+            if folders.files_in(ready) or ready != hidden:
+                _merge(ready, home, is_late=False)  # with nothing left to move, for its flushes
+            system.flush_folder(os.path.dirname(self.target))
         temporary_files.discard(ready)
         failed_saves.note_commit(home)
+
+    def _publish_in_one_step(self, stale: Collection[str], may_swap: bool) -> bool:
+        source, target, is_home = self.path, self.target, self.path == self.hidden
+
+        def update(new: str, old: str) -> None:
+            # Deleting a large file takes a while, and the folder should soon be back.
+            _move(_giving_way(new, old, stale), old, new + _ASIDE)
+            _merge(new, old, is_late=False)
+
+        if not is_home and folders.rename(source, target):
+            return True
+        if stale or not _changes_one_file(source, target, _SMALL_BYTES):
+            if (
+                may_swap
+                and not is_home
+                and folder_swap.swap(source, target, self.home, stale, update)
+            ):
+                return True
+            if stale or not _changes_one_file(source, target, math.inf):
+                return False
+        _merge(source, target, is_late=False)
+        return True
+
+    def _decide(self, before_merging: Callable[[], None], stale: Collection[str]) -> None:
+        """The old weights all go first: a set with a gap is refused, and a mixed one is not."""
+        names = _giving_way(self.path, self.target, stale)
+        if not all(name.endswith(NOTES) for name in names):
+            before_merging()
+        aside = os.path.join(self.hidden, _ASIDE, os.path.relpath(self.target, self.home))
+        try:
+            _move(names, self.target, os.path.normpath(aside))
+            _mark_decided(self.hidden)
+        except BaseException:
+            if not _is_decided(self.hidden):
+                _settle(self.hidden)
+            raise
 
 
 class PointerTransaction(FolderTransaction):
@@ -250,6 +297,7 @@ def recover(
     """
     with suppress(OSError):
         finish_commits(home)
+    temporary_files.sweep(home)  # first: a twin shares its files, and would change their ctime
     with suppress(OSError):
         staged = filter(temporary_files.is_abandoned, temporary_files.found_in(home, "staged"))
         for hidden in sorted(staged, key=os.path.getmtime):
@@ -259,12 +307,20 @@ def recover(
             each.abort(was_killed=True)
     for hidden in temporary_files.found_in(home, "shards") if shard_files else ():
         FolderTransaction(hidden, "").discard(shard_files)
-    temporary_files.sweep(home)
 
 
 def finish_commits(home: str) -> None:
-    """Complete what a writer had begun to move in, file by file. It may be dead or alive."""
-    for ready in temporary_files.found_in(home, "ready"):
+    """Complete what a writer had begun to move in, file by file. It may be dead or alive.
+
+    If it died while it was still moving the old files out, they come back instead.
+    """
+    for hidden in filter(_is_trusted, temporary_files.found_in(home, "staged")):
+        aside = os.path.join(hidden, _ASIDE)
+        times = [os.path.getmtime(folder) for folder, _, _ in os.walk(aside)]
+        is_stalled = times and time.time() - max(times) > _STALLED_SECONDS
+        if is_stalled or temporary_files.is_abandoned(hidden):
+            _settle(hidden)
+    for ready in filter(_is_trusted, temporary_files.found_in(home, "ready")):
         _merge(ready, home, is_late=True)
         temporary_files.discard(ready)
 
@@ -290,7 +346,7 @@ def remove_files(folder: str, names: Iterable[str]) -> None:
     system.flush_folder(folder)
 
 
-def _require_one_mount(hidden: str, target: str) -> None:
+def require_one_mount(hidden: str, target: str) -> None:
     """Makes no name beside `target`, where a trainer may take any for a checkpoint."""
     destination = target if os.path.isdir(target) else os.path.dirname(target)
     is_apart = os.stat(hidden).st_dev != os.stat(destination).st_dev
@@ -302,59 +358,92 @@ def _require_one_mount(hidden: str, target: str) -> None:
         raise OSError(errno.EXDEV, "it is a mount of its own")
 
 
-def _move_whole(source: str, target: str, home: str) -> None:
-    """Leaves the folder where it is if that cannot be done in one step."""
-    is_exchanged = (
-        os.path.isdir(source) and not folders.rename(source, target) and _exchange(source, target)
-    )
-    try:
-        system.flush_folder(os.path.dirname(target))
-    except OSError:
-        if is_exchanged:  # or another attempt would take the old files for the new
-            system.exchange(source, target)
-        raise
-    if is_exchanged:
-        # Out of the hidden folder first: what cannot be deleted would be merged back in.
-        replaced = temporary_files.new_path(home)
-        temporary_files.discard(replaced if folders.rename(source, replaced) else source)
+def _is_trusted(hidden: str) -> bool:
+    """In a folder like /tmp anyone can make one, whose files would then replace ours."""
+    with suppress(OSError):
+        is_public = os.stat(os.path.dirname(hidden)).st_mode & stat.S_ISVTX
+        return not is_public or os.lstat(hidden).st_uid == os.geteuid()
+    return False
 
 
-def _exchange(source: str, target: str) -> bool:
-    """The files that stay are linked into the new folder first, so open ones go on working."""
-    try:
-        if os.path.islink(target) or os.path.samefile(target, os.curdir):
-            return False
-        for name in _without_successor(target, source):
-            # This fails for a folder, which is then left where it is by a merge.
-            os.link(os.path.join(target, name), os.path.join(source, name), follow_symlinks=False)
-        atomic_file.inherit(target, source)
-        system.flush_folder(source)
-        if _would_lose_files(target, source) or not system.exchange(source, target):
-            return False
-    except (OSError, NotImplementedError):
-        return False
-    for name in _without_successor(source, target):  # written by someone else just now
-        os.rename(os.path.join(source, name), os.path.join(target, name))
-    return True
+def _ready_name(hidden: str) -> str:
+    return hidden.removesuffix("staged") + "ready"
 
 
-def _without_successor(old: str, new: str) -> set[str]:
-    return set(os.listdir(old)) - set(os.listdir(new))
+def _mark_decided(hidden: str) -> None:
+    """From here on a kill leaves a folder that `recover` moves the rest of."""
+    if not folders.rename(hidden, _ready_name(hidden)):  # Windows, while a file in it is open
+        os.mkdir(os.path.join(hidden, _WHOLE))
+        system.flush_folder(hidden)
 
 
-def _would_lose_files(old: str, new: str) -> bool:
-    return any(
-        not os.path.lexists(os.path.join(new, os.path.relpath(folder, old), name))
-        for folder, folders, names in os.walk(old)
-        for name in (*folders, *names)
-    )
+def _is_decided(hidden: str) -> bool:
+    return os.path.isdir(_ready_name(hidden)) or os.path.isdir(os.path.join(hidden, _WHOLE))
+
+
+def _settle(hidden: str) -> None:
+    """Takes a staged folder that stopped in mid-commit forward, or else back."""
+    home, aside = os.path.dirname(hidden), os.path.join(hidden, _ASIDE)
+    if not temporary_files.is_of_kind(hidden, "staged"):
+        return
+    if os.path.isdir(os.path.join(hidden, _WHOLE)):
+        _merge(hidden, home, is_late=True)
+    else:
+        names = (n for n in _names_below(aside) if not os.path.lexists(os.path.join(home, n)))
+        _move(list(names), aside, home)
+    temporary_files.discard(aside)
+
+
+def _names_below(top: str) -> list[str]:
+    return sorted(os.path.relpath(path, top) for path in folders.files_in(top))
+
+
+def _giving_way(source: str, target: str, stale: Collection[str]) -> list[str]:
+    """The files of `target` that must be gone before the first of `source` comes."""
+    replaced = (name for name in _names_below(source) if not name.endswith(NOTES))
+    names = sorted({*replaced, *stale}, key=lambda name: (name.endswith(NOTES), name))
+    return [name for name in names if os.path.isfile(os.path.join(target, name))]
+
+
+def _changes_one_file(source: str, target: str, most_compared_bytes: float) -> bool:
+    """Then its rename is the commit. So it is in most saves of one run: only the weights differ."""
+
+    def differs(name: str) -> bool:
+        new, old = os.path.join(source, name), os.path.join(target, name)
+        with suppress(OSError):
+            is_large = os.path.getsize(new) > most_compared_bytes
+            return is_large or not filecmp.cmp(new, old, shallow=False)
+        return True
+
+    changed = filter(differs, (name for name in _names_below(source) if name != "README.md"))
+    return next(changed, None) is None or next(changed, None) is None
+
+
+def _move(names: Sequence[str], source: str, target: str) -> None:
+    for name in names:
+        path, place = os.path.join(source, name), os.path.join(target, name)
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        try:
+            atomic_file.replace_patiently(path, system.native_path(place))
+        except OSError:
+            if os.path.lexists(path):  # else another process has moved it
+                raise
+    for folder in {
+        os.path.dirname(os.path.join(top, n)) for n in names for top in (source, target)
+    }:
+        system.flush_folder(folder)
 
 
 def _merge(source: str, target: str, *, is_late: bool) -> None:
     """Several processes may do this at once. A late one spares files that are newer by now."""
+    for are_notes in (True, False):  # no new weights are ever seen with an old configuration
+        _merge_some(source, target, are_notes, is_late)
+
+
+def _merge_some(source: str, target: str, are_notes: bool, is_late: bool) -> None:
     os.makedirs(target, exist_ok=True)
     try:
-        names = sorted(os.listdir(source))
+        names = sorted({*os.listdir(source)} - {_ASIDE, _WHOLE})
     except FileNotFoundError:
         return
     for name in names:
@@ -362,13 +451,27 @@ def _merge(source: str, target: str, *, is_late: bool) -> None:
         try:
             if os.path.isdir(new) and not os.path.islink(new):
                 if not folders.rename(new, old):
-                    _merge(new, old, is_late=is_late)
-            elif not (is_late and _is_newer(old, new)):
-                atomic_file.replace_patiently(new, old)
+                    _merge_some(new, old, are_notes, is_late)
+            elif name.endswith(NOTES) == are_notes and not (is_late and _is_newer(old, new)):
+                _replace(new, old)
         except OSError:
             if os.path.lexists(new) or not os.path.lexists(old):
                 raise
-    system.flush_folder(target)
+    if not are_notes:
+        system.flush_folder(target)
+
+
+def _replace(new: str, old: str) -> None:
+    try:
+        atomic_file.replace_patiently(new, old)
+    except (faults.FileHeld, faults.RenameRefused):
+        if not new.endswith(NOTES):
+            raise
+        # It is open in another program on Windows, or mounted. A stock overwrite gets past that.
+        if not (os.path.isfile(old) and filecmp.cmp(new, old, shallow=False)):
+            shutil.copyfile(new, old)
+            folders.flush_file(old)
+        os.unlink(new)
 
 
 def _is_newer(one: str, other: str) -> bool:
