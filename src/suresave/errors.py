@@ -167,6 +167,15 @@ def _mixed(bases: tuple[type, type]) -> Any:
     return type(own.__name__, bases, {**names, "_unmixed": getattr(own, "_unmixed", own)})
 
 
+def strict_refusal(risk: str) -> CheckpointError:
+    """`risk` is a sentence on what would happen without `--strict`."""
+    return CheckpointError(
+        "unprotected",
+        f"Cannot save: {SUMMARIES['unprotected']}.\nWithout it: {risk}\n"
+        "Nothing was overwritten. Remove that cause, or run without --strict.",
+    )
+
+
 def in_context(error: Error, headline: str) -> Error:
     """The same error, whose message now starts with a line such as "Cannot load a.pt: ..."."""
     error.args, error._brief = (f"{headline}\n{error}",), f"{headline} {error._brief}"

@@ -32,6 +32,7 @@ Kind = Literal[
     "internal-error",  # of suresave's own, in spite of which the run goes on
     # A save
     "saved",
+    "renamed",  # by the trainer, after it was reported
     "failed",
     "not-saved",  # what a failure means for the run
     "recovered",  # saves work again

@@ -6,6 +6,8 @@ that keeps it quick, and it may be the write path itself that is importing torch
 
 import functools
 import inspect
+import io
+import os
 import pathlib
 import sys
 from collections.abc import Callable
@@ -18,7 +20,15 @@ from suresave import diagnosis, events, signals
 from suresave.errors import CheckpointError
 from suresave.formats.identify import HEAD_BYTES, is_torch_archive
 from suresave.frameworks import Adapter, Hook
-from suresave.protection import dcp_saves, loads
+from suresave.protection import (
+    dcp_saves,
+    deletions,
+    hooking,
+    loads,
+    opening,
+    renames,
+    torch_writers,
+)
 from suresave.protection.hooking import outside_compilation, rebind, untraced
 from suresave.protection.protected_run import Run
 from suresave.storage import targets
@@ -51,6 +61,7 @@ def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
     rebind(stock, save)
     _alias_builtin(stock, save)
     _patch_write_bytes(run)
+    _patch_builtins(run)
     loads.patch(torch, run)
     _explain_crashes()
     return []
@@ -85,7 +96,19 @@ def _save(run: Run, stock: Callable[..., Any], call: inspect.BoundArguments, cal
         call.arguments[f_name] = target
         return stock(*call.args, **call.kwargs)
 
-    return file_saves.redirect(run, Save(f, state, prepare, save_to, stock_opens_first=True))
+    least = 0 if private.is_skipping_data() else None  # it leaves holes
+    save = Save(f, state, prepare, save_to, stock_opens_first=True, least_bytes=least)
+    return file_saves.redirect(run, save)
+
+
+def _patch_builtins(run: Run) -> None:
+    """Only a program that has imported torch is taken for a trainer."""
+    hooks: dict[Any, Any] = {io.open: opening.hook_for(run, io.open)}
+    hooks |= {f: functools.partial(deletions.remove, f) for f in (os.remove, os.unlink)}
+    movers = (os.rename, os.replace, os.link)
+    hooks |= {f: functools.partial(renames.rename, run, f) for f in movers}
+    hooking.replace_builtins(hooks)
+    events.listeners.append(deletions.note)
 
 
 def _patch_write_bytes(run: Run) -> None:
@@ -187,6 +210,8 @@ def _patch_process_groups(module: ModuleType, run: Run) -> list[Hook]:
 ADAPTER = Adapter(
     {
         "torch": _patch_saves,
+        "torch.jit": torch_writers.patch_jit,
+        "torch.export": torch_writers.patch_export,
         "torch.distributed.distributed_c10d": _patch_process_groups,
         "torch.distributed.checkpoint": dcp_saves.patch,
         "torch.amp.grad_scaler": _patch_grad_scaler,

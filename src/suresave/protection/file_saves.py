@@ -5,37 +5,48 @@ it, that writes a sibling, so that a failure costs nothing.
 import io
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from suresave import events, phrasing, saving, signals
 from suresave.errors import CheckpointError, Unsaved, also
-from suresave.protection import small_files, state_rescue
+from suresave.protection import (
+    deletions,
+    opening,
+    pending,
+    recognition,
+    renames,
+    resume_warnings,
+    small_files,
+    state_rescue,
+    stock_saves,
+)
 from suresave.protection.keep.examination import Examination
 from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run
+from suresave.protection.renames import Written
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.storage import (
     after_commit,
-    faults,
-    folders,
-    in_place,
-    room,
     targets,
     writer,
 )
-from suresave.storage.atomic_file import AtomicFile
-from suresave.storage.os import system
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 from suresave.tensors import planning, walking
 from suresave.tensors.planning import Prepared
 
+if TYPE_CHECKING:
+    from suresave.protection.handles import Handle
+
 # Told of each file and its size, before its room is reserved.
 before_file: ContextVar[Callable[[PathTarget, int], None]] = ContextVar("before_file")
+_OWN_FAULT = "suresave met a fault of its own"
 
 
 class Unprotectable(Exception):
@@ -54,22 +65,28 @@ class Save:
     stock_renames: bool = False
     stock_opens_first: bool = False  # before it knows whether the state can be saved
     makes_folder: bool = False
+    least_bytes: int | None = None  # where the tensors of `state` do not tell
+
+    def size(self) -> int:
+        """Roughly, for a save that only its own library can make."""
+        return walking.tensor_bytes(self.state) if self.least_bytes is None else self.least_bytes
 
 
 def redirect(run: Run, save: Save) -> Any:
     """Returns only when the file is at its target: callers link, upload and rotate it at once."""
+    f = save.target
+    if type(f) is io.BytesIO:
+        return _to_a_buffer(run, save)
+    if targets.is_path(f) and not deletions.is_deleted(pending.at(f)):
+        pending.settle(f)  # the program has it open for writing too
     try:
         return _to_a_file(run, save)
     except Unprotectable as why:
         reason = str(why)
-    f = save.target
-    start = f.tell() if type(f) is io.BytesIO else None
-    result = save.stock(f)
-    if start is not None:
-        _note_buffer(run, save.state, f.tell() - start)
-    elif not (targets.is_path(f) and os.fspath(f) == os.devnull):
-        run.passed_through(walking.tensor_bytes(save.state), reason)
-    return result
+    if not (targets.is_path(f) and os.fspath(f) == os.devnull):
+        with _failing(run, save):
+            run.passed_through(walking.tensor_bytes(save.state), reason)
+    return save.stock(f)
 
 
 def save_state(run: Run, state: object, path: Any, stock: Callable[[Any], object]) -> None:
@@ -80,17 +97,27 @@ def save_state(run: Run, state: object, path: Any, stock: Callable[[Any], object
 
 @signals.transparent
 def _to_a_file(run: Run, save: Save) -> Any:
-    try:
+    with pending.saving(), _failing(run, save):
+        if (handle := opening.handle_under(save.target)) is not None:
+            return _to_a_handle(run, save, handle)
         target = _protectable(save)
         if run.staged is not None and run.staged.holds(target.path):
             target = replace(target, shown=run.staged.final_name(target.shown))
         try:
-            return _write(run, save, target)
-        except Unprotectable as why:
-            if not isinstance(target, PathTarget):
-                raise
-            reason = str(why)
-        return _write_by_stock(run, save, target, reason)
+            try:
+                return _write(run, save, target)
+            except Unprotectable as why:
+                reason = str(why)
+            return _write_by_stock(run, save, target, reason)
+        except BaseException:
+            deletions.note_failure(target.path if isinstance(target, PathTarget) else None)
+            raise
+
+
+@contextmanager
+def _failing(run: Run, save: Save) -> Iterator[None]:
+    try:
+        yield
     except Unprotectable:
         raise
     except CheckpointError as error:
@@ -104,8 +131,25 @@ def _to_a_file(run: Run, save: Save) -> Any:
         raise
 
 
-def _write(run: Run, save: Save, target: PathTarget | OpenFileTarget) -> None:
+def _to_a_handle(run: Run, save: Save, handle: "Handle") -> Any:
+    """The file is flushed, put in place and reported when the program closes it."""
+    is_direct = targets.unwrapped(save.target) is handle.file()
+    with handle.saving(is_direct=is_direct):
+        if is_direct:
+            with suppress(Unprotectable):
+                return _write(run, save, handle)
+            handle.reserve(save.size())
+        result = save.stock(save.target)
+    if is_direct or handle.traits is None:
+        examination = _examine(run, save.state, save.size(), None)
+        _warn_if_not_finite(run, handle.target.shown, examination)
+        handle.traits = examination.traits() if examination else None
+    return result
+
+
+def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> None:
     began = time.perf_counter()
+    target, handle = (to, None) if isinstance(to, (PathTarget, OpenFileTarget)) else (to.target, to)
     try:
         if save.makes_folder:
             small_files.make_folder(run, os.path.dirname(target.path or ""))
@@ -113,16 +157,20 @@ def _write(run: Run, save: Save, target: PathTarget | OpenFileTarget) -> None:
             prepared = save.prepare(target.shown)
             if prepared.alteration is None:
                 nbytes = prepared.plan.nbytes
-                in_burst = _before_writing(run, target, nbytes)
+                in_burst = handle is None and _before_writing(run, target, nbytes)
                 examination = None if in_burst else _examine(run, save.state, nbytes, prepared)
-                options = saving.Options(run.policy(flush=not in_burst), is_counted=False)
-                outcome = saving.run_save(prepared, target, options).outcome
+                policy = run.policy(flush=not (in_burst or handle))
+                if recognition.is_temporary(target.shown) and not _size_of(target.path):
+                    policy = replace(policy, is_strict=False)
+                place = target if handle is None else handle.as_target(nbytes)
+                options = saving.Options(policy, is_counted=False)
+                outcome = saving.run_save(prepared, place, options).outcome
     except (CheckpointError, Unprotectable):
         raise
     except Exception as error:
         if not _is_ours(error):
             raise
-        raise Unprotectable(f"suresave met a fault of its own ({error!r})") from None
+        raise Unprotectable(f"{_OWN_FAULT} ({error!r})") from None
     if prepared.alteration is not None:
         # The program may have its own way out, such as to save the state dict instead.
         why = planning.explain_alteration(prepared.alteration, target.shown)
@@ -134,75 +182,36 @@ def _write(run: Run, save: Save, target: PathTarget | OpenFileTarget) -> None:
     if prepared.plan.dropped or nbytes >= CHECKPOINT_FROM_BYTES:
         for message in prepared.plan.warnings:
             events.warning("state", f"Saving {target.shown}: {message}", once=message)
+    resume_warnings.warn_if_unusable(run, target.shown, save.state, prepared)
     small_files.warn_of(outcome)
-    _report(run, target, nbytes, began, outcome.flaw, in_burst, examination)
+    if handle is None:
+        _report(run, target, nbytes, began, outcome.flaw, in_burst, examination)
+    else:
+        _warn_if_not_finite(run, target.shown, examination)
+        handle.traits = examination.traits() if examination else None
 
 
-def _write_by_stock(run: Run, save: Save, target: PathTarget, reason: str) -> Any:
-    began, estimate = time.perf_counter(), walking.tensor_bytes(save.state)
+def _write_by_stock(run: Run, save: Save, target: PathTarget | OpenFileTarget, reason: str) -> Any:
+    began, estimate = time.perf_counter(), save.size()
     in_burst = _before_writing(run, target, estimate)
-    if estimate >= CHECKPOINT_FROM_BYTES:
-        events.info(
-            "remark",
-            f"{target.shown} is written by its own library, as {reason}. So a full disk is an "
-            "error and no pause.",
-            once=f"by stock {reason}",
-        )
-    result, flaw = _write_beside(run, save, target, estimate, flush=not in_burst)
+    if reason.startswith(_OWN_FAULT):
+        words = f"{target.shown} is written by its own library, as {reason}."
+        events.info("remark", words, once=f"by stock {reason}")
+    if isinstance(target, PathTarget):
+        result, flaw = stock_saves.to_a_path(run, save, target, estimate, flush=not in_burst)
+    else:
+        result, flaw = stock_saves.to_an_open_file(run, save, target, estimate)
     with suppress(OSError):
-        nbytes = os.path.getsize(target.path)
+        nbytes = os.stat(
+            target.path if isinstance(target, PathTarget) else target.file.fileno()
+        ).st_size
         examination = None if in_burst else _examine(run, save.state, nbytes, None)
         _report(run, target, nbytes, began, flaw, in_burst, examination)
     return result
 
 
-def _write_beside(
-    run: Run, save: Save, target: PathTarget, nbytes: int, *, flush: bool
-) -> tuple[Any, str]:
-    """Returns what the library did, and why that was not atomic or durable."""
-    previous_bytes = os.path.getsize(target.path) if os.path.isfile(target.path) else 0
-    is_refused = os.path.exists(target.path) and not (
-        os.path.isfile(target.path) and os.access(target.path, os.W_OK)
-    )
-    if target.stock_renames or is_refused:  # the library's own error is the one to show
-        return save.stock(target.path), _flush(target.path) if flush else ""
-    if not (reason := _why_in_place(target, max(nbytes, previous_bytes))):
-        with AtomicFile(target) as file:
-            try:
-                path = file.path_to_write(under_its_name=True)
-            except OSError:
-                reason = "nothing can be made beside it"
-            else:
-                result = save.stock(path)
-                try:
-                    return result, "" if file.commit(flush=flush) or not flush else writer.NO_FLUSH
-                except (faults.RenameRefused, faults.FileHeld) as error:
-                    if not (reason := room.Refusal(error, target, nbytes, True).why_overwrite()):
-                        raise
-    with run.removing_rescue_copies():
-        if previous_bytes:
-            if save.stock_opens_first:
-                save.stock(os.devnull)
-            run.warn_of_overwrite(target.shown, reason)
-            run.make_rescue_copy(target.path)
-        result = save.stock(target.path if isinstance(save.target, PathTarget) else save.target)
-        _flush(target.path)
-    return result, writer.not_atomic(reason)
-
-
-def _why_in_place(target: PathTarget, nbytes: int) -> str | None:
-    if in_place.is_held(target):
-        return writer.HELD
-    refusal = room.refusal_of(target, nbytes, renamed=True)
-    return None if refusal is None else refusal.why_overwrite()
-
-
-def _flush(path: str) -> str:
-    with suppress(PermissionError):  # a file that may be written, but not read
-        if folders.flush_file(path):
-            system.flush_folder(os.path.dirname(path))
-            return ""
-    return writer.NO_FLUSH
+def _size_of(path: str | None) -> int:
+    return os.path.getsize(path) if path and os.path.isfile(path) else 0
 
 
 def _before_writing(run: Run, target: PathTarget | OpenFileTarget, nbytes: int) -> bool:
@@ -210,9 +219,13 @@ def _before_writing(run: Run, target: PathTarget | OpenFileTarget, nbytes: int) 
     in_burst = run.is_part_of_burst(nbytes, target.path)
     if not in_burst:
         run.housekeeper.before_save(target.path, nbytes)
-    if (pending := after_commit.current.get()) and isinstance(target, PathTarget):
-        pending.spare(target.shown)
-        run.make_room(pending, target, nbytes)
+    if isinstance(target, OpenFileTarget) and not recognition.is_temporary(target.path or "tmp"):
+        run.refuse_if_strict(f"{target.shown} would be written in place, as {writer.ALREADY_OPEN}.")
+    if (waiting := after_commit.current.get()) and isinstance(target, PathTarget):
+        waiting.spare(target.shown)
+        run.make_room(waiting, target, nbytes)
+    if target.path is not None:
+        deletions.make_room(run, PathTarget(target.shown, target.path), nbytes)
     if (tell := before_file.get(None)) and isinstance(target, PathTarget):
         tell(target, nbytes)
     return in_burst
@@ -232,6 +245,15 @@ def _examine(run: Run, state: object, nbytes: int, prepared: Prepared | None) ->
     return examination
 
 
+def _to_a_buffer(run: Run, save: Save) -> Any:
+    start = save.target.tell()
+    result = save.stock(save.target)
+    # Else it is a part of a file that is being saved just now.
+    if not (pending.is_own_call() or any(change.stand_in() for change in pending.changes[:])):
+        _note_buffer(run, save.state, save.target.tell() - start)
+    return result
+
+
 @signals.transparent
 def _note_buffer(run: Run, state: object, nbytes: int) -> None:
     examination = _examine(run, state, nbytes, None)
@@ -248,19 +270,17 @@ def _report(
     in_burst: bool,
     examination: Examination | None,
 ) -> None:
-    try:
+    with run.keeping_track(target.shown):
         if in_burst and target.path is not None:
-            return run.saved_in_burst(target.path)
+            run.saved_in_burst(target.path)
+            return
         _warn_if_not_finite(run, target.shown, examination)
         traits = examination.traits() if examination else run.buffered_traits.get(nbytes, Traits())
-        run.saved(target.shown, target.path, nbytes, time.perf_counter() - began, flaw, traits)
-    except Exception as error:  # the save itself is done
-        events.warning(
-            "internal-error",
-            f"Could not keep track of {target.shown}: {error!r}.",
-            once="bookkeeping",
+        seconds = time.perf_counter() - began
+        status = os.fstat(target.file.fileno()) if isinstance(target, OpenFileTarget) else None
+        renames.report(
+            run, Written(target.shown, target.path, nbytes, seconds, flaw, traits), status
         )
-    return None
 
 
 def _warn_if_not_finite(run: Run, shown: str, examination: Examination | None) -> None:
@@ -304,10 +324,21 @@ def _protectable(save: Save) -> PathTarget | OpenFileTarget:
             raise Unprotectable("its target is no open file") from None
     if isinstance(target, PathTarget) and save.stock_renames:
         return replace(targets.in_place_of_link(target.shown), stock_renames=True)
-    if isinstance(target, (PathTarget, OpenFileTarget)):
-        return target
+    if isinstance(target, PathTarget):
+        return deletions.as_the_program_sees(target)
+    if isinstance(target, OpenFileTarget):
+        return target if target.path else _with_its_path(target)
     kind = "device or pipe" if isinstance(target, DeviceTarget) else type(f).__name__
     raise Unprotectable(f"its target is a {kind}, not a regular file")
+
+
+def _with_its_path(target: OpenFileTarget) -> OpenFileTarget:
+    """A file from `mkstemp` or `os.open` has only a number for a name."""
+    with suppress(psutil.Error, OSError):
+        for each in psutil.Process().open_files() if os.name == "posix" else ():
+            if each.fd == target.file.fileno():
+                return replace(target, shown=each.path, path=each.path)
+    return target
 
 
 def _is_ours(error: Exception) -> bool:

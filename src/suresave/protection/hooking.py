@@ -3,10 +3,13 @@
 A `Seam` is a function that has been found, and that a wrapper can take the place of.
 """
 
+import _io
 import functools
 import inspect
+import os
+import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -107,11 +110,65 @@ def release_of(module: ModuleType) -> tuple[int, ...]:
 
 def rebind(original: object, replacement: object) -> None:
     """Replace a function in every module that has it, also after `from torch import save`."""
+    _rebind({id(original): replacement})
+
+
+def replace_builtins(hooks: Mapping[Any, Callable[..., Any]]) -> None:
+    """Has each function's calls go to its hook. A builtin still behaves as one."""
+    replacements = {}
+    for stock, hook in hooks.items():
+        if inspect.isfunction(stock):
+            replacements[id(stock)] = _as_function(stock, hook)
+        else:  # the hook is the method itself, which spares each call a frame
+            kind = type(type(stock).__name__, (_Builtin,), {"__call__": staticmethod(hook)})
+            replacements[id(stock)] = functools.update_wrapper(kind(), stock)
+    _rebind(replacements)
+
+
+def _as_function(stock: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(stock)(lambda *args, **kwargs: hook(*args, **kwargs))
+
+
+class _Builtin:
+    """Unlike a function it does not bind as a class's attribute. It is in `os.supports_fd`."""
+
+    __wrapped__: Any
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(other == self.__wrapped__)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        name = self.__wrapped__.__name__
+        module = "io" if self == _io.open else "os" if hasattr(os, name) else "os.path"
+        return pkgutil.resolve_name, (f"{module}:{name}",)
+
+
+def _rebind(replacements: Mapping[int, object]) -> None:
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__")  # does not wake a lazy module
-            for name in [name for name, value in list(namespace.items()) if value is original]:
-                namespace[name] = replacement
+            values = list(namespace.values())
+            # The interpreter itself calls these modules' functions, as for each import.
+            if (
+                replacements.keys().isdisjoint(map(id, values))
+                or module is _io
+                or module is sys.modules[os.name]
+            ):
+                continue
+            for name, value in list(namespace.items()):
+                if id(value) in replacements:
+                    namespace[name] = replacements[id(value)]
+    # Python 3.10's pathlib keeps its own references.
+    if accessor := getattr(sys.modules.get("pathlib"), "_NormalAccessor", None):
+        for name, value in list(vars(accessor).items()):
+            if id(value) in replacements:
+                setattr(accessor, name, replacements[id(value)])
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 from suresave import events, phrasing, signals
-from suresave.errors import CheckpointError
+from suresave.errors import CheckpointError, strict_refusal
 from suresave.events import Event
-from suresave.protection import journal, summary
+from suresave.protection import journal, recognition, summary
 from suresave.protection.keep import tracking
 from suresave.protection.keep.housekeeping import Housekeeper
 from suresave.protection.keep.names import read_name
@@ -41,6 +41,7 @@ class Staged:
     home: str = ""  # the folder that it mirrors, as the trainer spells it
     flaw: str = ""
     traits: dict[str, Traits] = field(default_factory=dict)  # of this rank's files, by real path
+    elsewhere_bytes: int = 0  # what ranks wrote to folders that this one does not see
     began: float = field(default_factory=time.perf_counter)
     _before: dict[str, dict[str, int]] = field(default_factory=dict)
 
@@ -115,6 +116,7 @@ class Run:
         return replace(
             saving.make_policy(self.settings.wait_for_space, folder),
             may_overwrite=True,
+            is_strict=self.settings.strict,
             flush=flush,
             before_overwrite=self.warn_of_overwrite,
             # A handler such as Lightning's only notes it, for the end of a step that never comes.
@@ -157,17 +159,25 @@ class Run:
     def refuse_if_strict(self, risk: str) -> None:
         """`risk` is a sentence on what would happen without `--strict`."""
         if self.settings.strict:
-            error = CheckpointError(
-                "unprotected",
-                "Cannot save: --strict allows only protected saves. Nothing was overwritten.\n"
-                f"Without it: {risk}\nRemove that cause, or run without --strict.",
-            )
-            self.failed(error)
+            self.failed(error := strict_refusal(risk))
             raise error
 
+    def before_overwrite(self, target: PathTarget, reason: str) -> str | None:
+        """Before other code writes to the path itself. Returns the rescue copy, if it made one."""
+        if os.path.isfile(target.path) and os.path.getsize(target.path):
+            self.warn_of_overwrite(target.shown, reason)
+            return self.make_rescue_copy(target.path)
+        if not recognition.is_temporary(target.path):
+            self.refuse_if_strict(f"{target.shown} would be written in place, as {reason}.")
+        return None
+
     def make_room(self, pending: AfterCommit, target: PathTarget, nbytes: int) -> None:
+        self.delete_first_if_need_be(pending.doomed(), pending.run, target, nbytes)
+
+    def delete_first_if_need_be(
+        self, doomed: list[str], delete: Callable[[], None], target: PathTarget, nbytes: int
+    ) -> None:
         """Lets the trainer delete first, as it meant to, where the new one fits no other way."""
-        doomed = pending.doomed()
         freed = sum(folders.tree_bytes(p) for p in doomed if _share_a_disk(p, target.folder))
         refusal = room.refusal_of(room.anywhere_in(target.folder), nbytes) if freed else None
         if refusal is not None and refusal.ends_by_freeing(freed):
@@ -178,21 +188,23 @@ class Run:
             self.pending_flaw = not_atomic(reason)
             for path in filter(os.path.exists, doomed):
                 self.make_rescue_copy(path)
-            pending.run()
+            delete()
 
     def final_name(self, path: str) -> str:
         """Where something in a hidden folder will be. Any other path is returned as it is."""
         return self.staged.final_name(path) if self.staged else path
 
-    def make_rescue_copy(self, path: str, names: Iterable[str] | None = None) -> None:
+    def make_rescue_copy(self, path: str, names: Iterable[str] | None = None) -> str | None:
         """Copy a checkpoint that is about to be at risk, until the next is on the disk."""
         if self.settings.rescue_dir is not None:
             try:
                 self._rescue_copies.append(rescue.copy(path, self.settings.rescue_dir, names))
+                return self._rescue_copies[-1]
             except (OSError, CheckpointError) as error:
                 events.warning(
                     "not-rescued", f"The rescue copy of {path} failed: {error}.", once="rescue copy"
                 )
+        return None
 
     @contextmanager
     def removing_rescue_copies(self) -> Iterator[None]:
@@ -208,6 +220,15 @@ class Run:
             raise
         finally:
             self._rescue_copies = outer
+
+    @contextmanager
+    def keeping_track(self, shown: str) -> Iterator[None]:
+        """Surrounds the bookkeeping after a save, on which that save does not depend."""
+        try:
+            yield
+        except Exception as error:
+            words = f"Could not keep track of {shown}: {error!r}."
+            events.warning("internal-error", words, once="bookkeeping")
 
     def saved_in_burst(self, path: str) -> None:
         self.log.tally()
@@ -246,7 +267,8 @@ class Run:
                 {p: staged.traits.get(p, Traits()) for p in staged.written()}, folder
             )
             if staged.is_counted and files:
-                nbytes, seconds = sum(f["size"] for f in files), time.perf_counter() - staged.began
+                nbytes = sum(f["size"] for f in files) + staged.elsewhere_bytes
+                seconds = time.perf_counter() - staged.began
                 self._count(staged.target, folder, nbytes, seconds, staged.flaw, files)
             elif self.settings.keep:
                 events.record("written", **self._details_of(files))

@@ -1,6 +1,6 @@
 """The atomic file: open a sibling of the target, reserve, write, flush, rename, flush the folder.
 
-The bytes come from our pipeline, or from another library that is given a path.
+The bytes come from our pipeline, or from other code that is given a path or a descriptor.
 """
 
 import errno
@@ -37,12 +37,16 @@ WRITE_FLAGS = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 class AtomicFile:
     """One attempt. Leaving the `with` block before the commit leaves nothing behind.
 
-    Either `reserve` and then `write`, which commits; or `path_to_write` and then `commit`.
+    Either `reserve` and then `write`, which commits; or `commit` what other code has written, to
+    `fd` after `reserve`, or to `path_to_write`.
     """
 
-    def __init__(self, target: PathTarget, *, trust_free_space: bool = True) -> None:
-        self._target = target
+    def __init__(
+        self, target: PathTarget, *, trust_free_space: bool = True, access: int = os.O_WRONLY
+    ) -> None:
+        self.target = target
         self._trust_free_space = trust_free_space
+        self._access = access
         self._fd: int | None = None
         self._temporary: str | None = None
         self._hidden_folder: str | None = None
@@ -66,8 +70,8 @@ class AtomicFile:
             _delete(self._temporary)
 
     def reserve(self, nbytes: int) -> None:
-        folder = self._target.folder
-        previous = _replaceable_status(self._target)
+        folder = self.target.folder
+        previous = _replaceable_status(self.target)
         temporary_files.sweep(folder)
         for path in _undeleted.copy():
             # Also in the folders beside it, as each save of shards has its own.
@@ -77,7 +81,7 @@ class AtomicFile:
         self.created = True
         system.mark_live(fd)
         if previous is not None:
-            system.copy_permissions(self._target.path, previous, fd)
+            system.copy_permissions(self.target.path, previous, fd)
         checked_folder = folder if self._trust_free_space else None
         self._preallocated = volumes.reserve(fd, 0, nbytes, checked_folder, extend=True)
         if not (self._preallocated or self._trust_free_space):
@@ -85,18 +89,15 @@ class AtomicFile:
 
     def write(self, contents: Contents, *, flush: bool = True) -> bool:
         """Stream and commit. Returns whether the file is known to be on the disk."""
-        assert self._fd is not None, "reserve comes first"
-        folder = self._target.folder
+        folder = self.target.folder
         # Without preallocation a write out of order leaves a gap, which FAT fills with zeros
         # and a cloud drive refuses.
         in_order = not self._preallocated or folder in _awkward_folders
-        sink = FileSink(self._fd, contents.nbytes, in_order=in_order)
+        sink = FileSink(self.fd, contents.nbytes, in_order=in_order)
         try:
             stream(contents, sink)
             sink.finish()
-            flushed = flush and system.try_to_flush(self._fd)
-            self._temporary = self._temporary or self._name(self._fd)
-            self._close()  # network mounts report errors here, and Windows renames no open file
+            flushed = self._finish(flush)
         except faults.TryAgain:
             raise
         except OSError as error:
@@ -112,52 +113,71 @@ class AtomicFile:
         self._rename_into_place(flush)
         return flushed
 
+    @property
+    def fd(self) -> int:
+        assert self._fd is not None, "reserve comes first"
+        return self._fd
+
+    def path_to_read(self) -> str:
+        """Until the commit. Only Linux has files without a name."""
+        return self._temporary or f"/proc/self/fd/{self.fd}"
+
     def path_to_write(self, *, under_its_name: bool = False) -> str:
         """Where other code may make the new file, or a link. Nothing is there yet.
 
         `under_its_name` is for code that writes the file's name into the file, as torch does.
         """
-        self._temporary = temporary_files.new_path(self._target.folder)
+        self._temporary = temporary_files.new_path(self.target.folder)
         if under_its_name:
             os.mkdir(self._temporary)
             self._hidden_folder = self._temporary
-            self._temporary = os.path.join(self._temporary, os.path.basename(self._target.shown))
+            self._temporary = os.path.join(self._temporary, os.path.basename(self.target.shown))
         return self._temporary
 
     def commit(self, *, flush: bool = True) -> bool:
         """For what other code has written and closed. Returns whether it is on the disk."""
-        assert self._temporary is not None, "path_to_write comes first"
         flushed = flush
-        if not os.path.islink(self._temporary):
-            inherit(self._target.path, self._temporary)
-            flushed = flush and folders.flush_file(self._temporary)
+        if self._fd is not None:
+            flushed = self._finish(flush)
+        elif not os.path.islink(path := self.path_to_read()):
+            if self.target.inherits:
+                inherit(self.target.path, path)
+            flushed = flush and folders.flush_file(path)
         self._rename_into_place(flush)
+        return flushed
+
+    def _finish(self, flush: bool) -> bool:
+        flushed = flush and system.try_to_flush(self.fd)
+        self._temporary = self._temporary or self._name(self.fd)
+        self._close()  # network mounts report errors here, and Windows renames no open file
         return flushed
 
     def _rename_into_place(self, flush: bool) -> None:
         assert self._temporary is not None
-        replace_patiently(self._temporary, self._target.path)
+        replace_patiently(self._temporary, self.target.path)
         self._temporary, self.replaced = None, True
         if flush:
-            system.flush_folder(self._target.folder)
+            system.flush_folder(self.target.folder)
 
     def _create(self, mode: int) -> int:
-        folder = self._target.folder
+        folder = self.target.folder
         if folder not in _awkward_folders:
-            self._fd = _opened(lambda: system.open_nameless(folder, mode))
+            self._fd = _opened(lambda: system.open_nameless(folder, mode, self._access))
         if self._fd is None:
             self._temporary = temporary_files.new_path(folder)
-            self._fd = open_for_writing(self._temporary, os.O_CREAT | os.O_EXCL, mode)
+            self._fd = open_for_writing(
+                self._temporary, os.O_CREAT | os.O_EXCL | self._access, mode
+            )
         return self._fd
 
     def _name(self, fd: int) -> str:
-        self._temporary = temporary_files.new_path(self._target.folder)
+        self._temporary = temporary_files.new_path(self.target.folder)
         try:
             system.name_file(fd, self._temporary)
         except OSError as error:
             if faults.cause_of(error) in faults.NO_ROOM:
                 raise
-            _awkward_folders.add(self._target.folder)
+            _awkward_folders.add(self.target.folder)
             raise faults.TryAgain(error.errno, error.strerror) from error
         return self._temporary
 
@@ -176,6 +196,8 @@ def copy(source: str, target: str) -> None:
 
 
 def _replaceable_status(target: PathTarget) -> os.stat_result | None:
+    if not target.inherits:
+        return None
     if not target.stock_renames:
         return writable_status(target.path)
     with suppress(FileNotFoundError):
@@ -267,7 +289,8 @@ def _opened(open_one: Callable[[], int | None]) -> int | None:
 
 
 def open_for_writing(path: str, flags: int, mode: int = 0o666) -> int:
-    fd = _opened(lambda: os.open(path, WRITE_FLAGS | flags, mode))
+    flags |= WRITE_FLAGS & ~os.O_WRONLY if flags & os.O_RDWR else WRITE_FLAGS
+    fd = _opened(lambda: os.open(path, flags, mode))
     assert fd is not None
     return fd
 

@@ -39,15 +39,22 @@ class Explanation:
 
 
 @contextmanager
-def naming_the_cause(shown: str, path: str, nbytes: int = 0, verb: str = "save") -> Iterator[None]:
+def naming_the_cause(
+    shown: str, path: str, nbytes: int = 0, verb: str = "save", fate: str = ""
+) -> Iterator[None]:
     """Raises an OSError from the block as our error."""
     try:
         yield
     except CheckpointError:
         raise
     except OSError as error:
-        message = explain(error, shown, path, nbytes, verb).message()
+        message = explain(error, shown, path, nbytes, verb).message(fate)
         raise faults.as_checkpoint_error(error, message, shown) from error
+
+
+def nothing_overwritten(path: str) -> str:
+    ending = ": the previous file is unchanged." if os.path.isfile(path) else "."
+    return f"Nothing was overwritten{ending}"
 
 
 def explain(

@@ -211,8 +211,18 @@ class Pause:
         return volumes.free_bytes(self._folder) or 0
 
 
-def patiently(action: Callable[[], Result], shown: str, path: str, patience: Patience) -> Result:
-    """Repeat `action`, which writes a little at `path`, each time that there may be room for it."""
+def patiently(
+    action: Callable[[], Result],
+    shown: str,
+    path: str,
+    patience: Patience,
+    needs: Callable[[], int] | None = None,
+    fate: str = "",
+) -> Result:
+    """Repeat `action`, which writes at `path`, each time that there may be room for it.
+
+    `needs` gives the bytes, if they are more than a few. `fate` is a sentence for the messages.
+    """
     folder = volumes.nearest_folder(targets.real_path(path))
     pause, at_once, began, nbytes = Pause(shown, folder, patience), Backoff([0]), 0.0, 0
 
@@ -227,14 +237,15 @@ def patiently(action: Callable[[], Result], shown: str, path: str, patience: Pat
         if isinstance(error, CheckpointError) or not (full := faults.as_no_room(error)):
             return False
         too_large = (n for n in _UNKNOWN_SIZES_BYTES if volumes.shows_less_than(folder, n))
-        nbytes, seconds = next(too_large, SMALL_FILES_BYTES), time.monotonic() - began
+        nbytes = needs() if needs else next(too_large, SMALL_FILES_BYTES)
+        seconds = time.monotonic() - began
         if has_made_room(full, folder, nbytes) or at_once.pause():
             return True
         why = fault_messages.explain(full, shown, temporary_files.new_path(folder), nbytes)
-        if pause.wait(nbytes, seconds, lambda ending: why.message(ending=ending)):
+        if pause.wait(nbytes, seconds, lambda ending: why.message(fate, ending=ending)):
             return True
         raise faults.as_checkpoint_error(
-            full, why.message(ending=pause.why_over()), shown
+            full, why.message(fate, ending=pause.why_over()), shown
         ) from error
 
     result = retry(attempt, after_error)

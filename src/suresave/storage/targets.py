@@ -28,6 +28,7 @@ class PathTarget:
     # The library whose save this is renames its own file into place. It thereby keeps the old one
     # on a full disk, and heeds neither its mode nor the handles on it.
     stock_renames: bool = False
+    inherits: bool = True  # the previous file's mode and attributes
 
     @property
     def folder(self) -> str:
@@ -49,6 +50,7 @@ class OpenFileTarget:
     shown: str
     path: str | None
     file: IO[bytes]
+    is_sibling: bool = False  # which replaces the previous file only when it is closed
 
 
 @dataclass(frozen=True)
@@ -139,14 +141,17 @@ def _is_device(path: str) -> bool:
     return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
 
 
+def unwrapped(file: Any) -> Any:
+    attribute = _TRANSPARENT_WRAPPERS.get((type(file).__module__, type(file).__name__))
+    return getattr(file, attribute, file) if attribute else file
+
+
 def _resolve_file(file: Any) -> OpenFileTarget | StreamTarget:
     if not callable(getattr(file, "write", None)):
         raise TypeError(f"Expected a path or an open binary file, not {type(file).__name__}.")
     if isinstance(file, io.TextIOBase):
         raise TypeError("The file is open in text mode. Open it with 'wb'.")
-    inner = file
-    if attribute := _TRANSPARENT_WRAPPERS.get((type(file).__module__, type(file).__name__)):
-        inner = getattr(file, attribute, file)
+    inner = unwrapped(file)
     name = getattr(inner, "name", None)
     shown = os.fsdecode(name) if is_path(name) else f"to the open {type(file).__name__}"  # type: ignore[arg-type]
     # Exact types only: a GzipFile, or a subclass that counts or encrypts, has a fileno() too.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from suresave import events
-from suresave.errors import CheckpointError, StorageError
+from suresave.errors import CheckpointError, StorageError, strict_refusal
 from suresave.storage import (
     activity,
     atomic_file,
@@ -28,6 +28,7 @@ from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget, S
 
 _RETRY_PAUSES_SECONDS = (0.1, 0.5, 2.0)
 NO_FLUSH = "its file system cannot be told to flush"
+ALREADY_OPEN = "the file was already open, and so emptied"
 HELD = "the program has it open, and a rename would leave that handle on the old contents"
 _UPLOAD_BYTES = 1_000_000  # from which a file is worth asking first whether it can be renamed
 
@@ -37,6 +38,8 @@ class Policy(room.Patience):
     rescue_dir: str | None = None
     # Succeed wherever a stock overwrite would, even if that cannot be atomic.
     may_overwrite: bool = False
+    # Fail at once, where only an overwrite would do.
+    is_strict: bool = False
     flush: bool = True
     # Is told the path and the reason before the previous file is touched.
     before_overwrite: Callable[[str, str], None] = lambda shown, reason: None
@@ -98,7 +101,7 @@ class _Writer:
         contents, target, flush = self._contents, self._target, self._policy.flush
         if not isinstance(target, PathTarget):
             self._outcome.flaw = (
-                not_atomic("the file was already open, and so emptied")
+                not_atomic(ALREADY_OPEN)
                 if isinstance(target, OpenFileTarget)
                 else "its target is not a regular file"
             )
@@ -162,6 +165,9 @@ class _Writer:
     def _overwrite(self, target: PathTarget, reason: str, error: OSError | None) -> bool:
         """`error` is what ruled out a sibling, and the one to report if this is no better."""
 
+        if self._policy.is_strict:
+            raise self._refusal(reason, error) from error
+
         def before_emptying() -> None:
             if os.path.getsize(target.path) and not self._was_cut:
                 self._policy.before_overwrite(target.shown, reason)
@@ -184,6 +190,12 @@ class _Writer:
             raise
         self._outcome.flaw = not_atomic(reason)
         return flushed
+
+    def _refusal(self, reason: str, error: OSError | None) -> CheckpointError:
+        if error is None:
+            return strict_refusal(f"{self._target.shown} would be written in place, as {reason}.")
+        message = self._message(error, " Without --strict it would be overwritten in place.")
+        return faults.as_checkpoint_error(error, message, self._target.path)
 
     def _rescue_before_overwrite(self, folder: str) -> None:
         """For the time in which the target holds no whole file."""
@@ -253,8 +265,8 @@ class _Writer:
         target, why, fate = self._target, self._explain(error), self._fate
         if isinstance(target, OpenFileTarget):
             fate = "The open file is rewound to where this save began."
+            if target.is_sibling:
+                fate += " Nothing was overwritten."
         elif isinstance(target, PathTarget) and not fate:
-            fate = "Nothing was overwritten" + (
-                ": the previous file is unchanged." if os.path.isfile(target.path) else "."
-            )
+            fate = fault_messages.nothing_overwritten(target.path)
         return why.message(fate, self._rescue_note, ending=ending)

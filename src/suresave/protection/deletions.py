@@ -1,0 +1,200 @@
+"""A program that deletes its checkpoint and then saves the next: the old one stays until then.
+
+Only the last of a series is kept so. Any other has a successor on the disk already.
+"""
+
+import multiprocessing
+import os
+import stat
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from suresave import events
+from suresave.events import Event
+from suresave.protection import pending, recognition
+from suresave.protection.keep import tracking
+from suresave.protection.keep.names import Name, read_name
+from suresave.protection.protected_run import Run
+from suresave.storage import targets
+from suresave.storage.targets import PathTarget
+
+# If no save begins in this time, the program has simply deleted a file.
+_LONGEST_WAIT_SECONDS = 10
+_MOST_KEPT, _MOST_SERIES = 16, 10_000
+
+_began = time.time()
+_latest: dict[str, str] = {}  # by series, what this process has saved
+recent: deque[str] = deque(maxlen=_MOST_KEPT)
+_failed: set[str] = set()  # where stock would have left a broken file
+
+
+class _Deletion(pending.Change):
+    def __init__(self, path: str, shown: str) -> None:
+        super().__init__()
+        self.path, self.shown = path, shown
+        self._seen = tracking.fingerprint(path)
+        self.has_successor = False
+
+    def is_current(self) -> bool:
+        with suppress(OSError):
+            if tracking.fingerprint(self.path) == self._seen:
+                return True
+        pending.drop(self)
+        return False
+
+    def settle(self) -> None:
+        try:
+            if self.is_current():
+                os.unlink(self.path)
+        except OSError as error:
+            words = f"The program has deleted {self.shown}, but it stays: {error.strerror}."
+            events.warning("retention", words, path=self.path)
+        pending.drop(self)
+
+    def share(self) -> None:
+        if self.is_timed:
+            self.settle()
+
+    def tick(self) -> None:
+        if self.is_timed and pending.quiet_seconds(self) > _LONGEST_WAIT_SECONDS:
+            self.settle()
+
+    def end(self, *, has_failed: bool) -> None:
+        if self.is_timed and not has_failed:
+            self.settle()
+        elif self.is_current():
+            pending.drop(self)
+            words = f"{self.shown} stays, although the program deleted it: no later save succeeded."
+            events.warning("retention", words, path=self.path)
+
+
+def remove(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """In place of `os.remove` and `os.unlink`."""
+    caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+    is_plain = len(args) == 1 and not kwargs and isinstance(args[0], (str, bytes, os.PathLike))
+    if not is_plain or caller == "suresave" or pending.is_own_call():
+        return stock(*args, **kwargs)
+    shown = os.fsdecode(args[0])
+    change = pending.at(shown, follow=False)
+    if isinstance(change, _Deletion):
+        os.stat(args[0])  # which raises as for any file that is gone
+    elif change is not None:  # which the program is still writing
+        change.forsake()
+        if sys.exc_info()[1] is not None:
+            note_failure(change.path)
+        if not os.path.lexists(shown):
+            return None
+    if caller != "shutil":  # that moves a file, or removes its whole folder
+        with pending.own_calls(), suppress(OSError, ValueError):
+            if _put_off(shown):
+                return None
+    return stock(*args, **kwargs)
+
+
+def note(event: Event) -> None:
+    """A listener, as saves come through many doors."""
+    if event.kind in ("saved", "renamed"):
+        note_saved(event.details["path"])
+
+
+def note_saved(path: str) -> None:
+    name = _name_of(path)
+    if len(_latest) > _MOST_SERIES:
+        _latest.clear()
+    _latest[name.series] = path
+    recent.append(path)
+    _failed.discard(path)
+    if waiting := _waiting():
+        with pending.own_calls():
+            for each in waiting:
+                each.has_successor |= _name_of(each.path).family == name.family
+            # `G_100.pth` is of use only with `D_100.pth`.
+            if all(each.has_successor for each in waiting if each.is_timed):
+                for each in filter(lambda each: each.has_successor, waiting):
+                    each.settle()
+
+
+def note_failure(path: str | None) -> None:
+    """What waits for a save now stays until one succeeds, as does the file at `path`."""
+    for each in _waiting():
+        each.is_timed = each.has_successor
+    if path is not None and os.path.isdir(os.path.dirname(path)):
+        _failed.add(path)
+
+
+def is_deleted(change: pending.Change | None) -> bool:
+    return isinstance(change, _Deletion)
+
+
+def as_the_program_sees(target: PathTarget) -> PathTarget:
+    """A file that it has deleted is only ever renamed over, and passes nothing on."""
+    if any(each.path == target.path for each in _waiting() if each.is_current()):
+        return replace(target, stock_renames=True, inherits=False)
+    return target
+
+
+def doomed() -> list[str]:
+    return [each.path for each in _waiting() if each.is_current()]
+
+
+def make_room(run: Run, target: PathTarget, nbytes: int) -> None:
+    """Deletes them first after all, if `nbytes` fit in no other way."""
+
+    def delete() -> None:
+        for each in _waiting():
+            each.settle()
+
+    run.delete_first_if_need_be(doomed(), delete, target, nbytes)
+
+
+def _waiting() -> list[_Deletion]:
+    return [each for each in pending.changes[:] if isinstance(each, _Deletion)]
+
+
+def _put_off(shown: str) -> bool:
+    if not (_latest or _failed or recognition.is_named_as_checkpoint(shown)):
+        return False
+    path = targets.in_place_of_link(shown).path
+    is_cleanup = path in _failed  # of a broken file, which here is the whole previous one
+    _failed.discard(path)
+    if is_cleanup and not os.path.lexists(path):
+        return True
+    status = os.lstat(path)
+    if not (
+        stat.S_ISREG(status.st_mode)
+        and status.st_size
+        and status.st_nlink <= 1
+        and not recognition.is_temporary(path)
+        and (is_cleanup or _is_last(path, status))
+        and len(_waiting()) < _MOST_KEPT
+        and os.access(os.path.dirname(path), os.W_OK)
+        # No exit handler would run for it.
+        and threading.main_thread().is_alive()
+        and not multiprocessing.current_process().daemon
+    ):
+        return False
+    deletion = _Deletion(path, shown)
+    deletion.is_timed = not is_cleanup
+    pending.add(deletion)
+    return True
+
+
+def _is_last(path: str, status: os.stat_result) -> bool:
+    if (latest := _latest.get(_name_of(path).series)) is not None:
+        return latest == path
+    # Processes also pass files to each other, and ranks clear away an old run's before they look.
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1" and not multiprocessing.parent_process()
+    return is_alone and status.st_mtime < _began and recognition.is_named_as_checkpoint(path)
+
+
+def _name_of(path: str) -> Name:
+    folder, name = os.path.split(path)
+    home, inner = os.path.split(folder)
+    read = read_name(f"{inner}/{name}")
+    return read._replace(series=home + read.series, family=home + read.family)
