@@ -80,6 +80,12 @@ def test_a_tensor_that_is_kept_does_not_keep_the_memory_of_its_neighbours(tmp_pa
     assert [tensor.unique().tolist() for tensor in kept] == [[0], [10], [20]]
 
 
+def test_empty_tensors_on_one_storage_keep_their_dtypes(tmp_path):
+    state = [empty := torch.empty(0), empty.view(torch.int32)]
+    suresave.save(state, tmp_path / "a.pt")
+    assert_same(suresave.load(tmp_path / "a.pt"), state)
+
+
 def test_map_location(state, tmp_path):
     suresave.save(state, tmp_path / "a.pt")
     assert suresave.load(tmp_path / "a.pt", "meta")["model"]["weight"].is_meta

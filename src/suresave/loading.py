@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any
 
@@ -18,7 +19,7 @@ from suresave.errors import (
     TruncatedFileError,
     in_context,
 )
-from suresave.formats import zipspec
+from suresave.formats import keypaths, zipspec
 from suresave.formats.archive_reader import (
     PICKLE_NAME,
     STORAGE_PREFIX,
@@ -36,6 +37,7 @@ from suresave.tensors.prefetch import Fetcher
 
 _TRUST_ADVICE = "If you trust the file, pass weights_only=False, which lets it run any code."
 _SALVAGE_ADVICE = "Use an earlier checkpoint, or recover the rest with `suresave salvage`."
+_MOST_NAMED = 3
 
 
 def load(
@@ -65,12 +67,7 @@ def load(
         raise ValueError("mmap=True needs a path, not an open file.")
     if isinstance(source, str):
         background.wait_for_jobs(targets.real_path(source))
-    forced = os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in (
-        "1",
-        "y",
-        "yes",
-        "true",
-    )
+    forced = is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD")
     # None is torch's way to ask for its default.
     request = _Request(source, map_location, forced or weights_only is None or weights_only, mmap)
     shown = source if isinstance(source, str) else getattr(source, "name", "the open file")
@@ -92,6 +89,11 @@ def load(
         if error.errno is None or error.filename not in (None, source):
             raise  # from code that the pickle ran
         raise fault_messages.read_error(error, str(shown)) from error
+
+
+def is_set(variable: str) -> bool:
+    """One of torch's switches in the environment."""
+    return os.environ.get(variable, "").lower() in ("1", "y", "yes", "true")
 
 
 class _Request:
@@ -225,7 +227,7 @@ class _Records:
     def get_storage_from_record(self, name: str, nbytes: int, _: object) -> private.LoadedRecord:
         record = self._find(name)
         if record.nbytes != nbytes:
-            raise DamagedRecord(name, f"holds {record.nbytes:,} bytes in place of {nbytes:,}")
+            raise DamagedRecord.of_size(record, nbytes)
         self.last_storage = name
         return private.LoadedRecord(self._fetcher.take(record))
 
@@ -255,20 +257,28 @@ def _check_storages(archive: Archive) -> None:
                 raise _MissingRecord(STORAGE_PREFIX + key)
 
 
+def describe_damage(archive: Archive, damage: Sequence[DamagedRecord], top: str = "") -> str:
+    """Names the tensors that the records hold. `top` is the name of the saved object itself."""
+    keys: dict[str, list[str]] = {}
+    if PICKLE_NAME in archive.records and any(d.name.startswith(STORAGE_PREFIX) for d in damage):
+        with suppress(DamagedRecord):
+            keys = tensor_keys(archive.read(archive.records[PICKLE_NAME]))
+    sentences = []
+    for each in damage[:_MOST_NAMED]:
+        record = f"record {phrasing.printable(each.name)}"
+        held = keys.get(each.name.removeprefix(STORAGE_PREFIX), [])
+        held = [top] if top and held == [keypaths.TOP_LEVEL] else held
+        holder = f"data of {phrasing.listing(held)} ({record})" if held else record
+        sentences.append(f"The {holder} {each.problem}.")
+    if len(damage) > _MOST_NAMED:
+        sentences.append(f"In all, {len(damage):,} records are damaged.")
+    return " ".join(sentences)
+
+
 def _name_the_damage(
     archive: Archive, damage: DamagedRecord, cause: Cause = "corrupt-file"
 ) -> BadFileError:
-    holder = f"The record {phrasing.printable(damage.name)}"
-    if damage.name.startswith(STORAGE_PREFIX) and PICKLE_NAME in archive.records:
-        try:
-            pickled = archive.read(archive.records[PICKLE_NAME])
-        except DamagedRecord:
-            pickled = b""
-        if keys := tensor_keys(pickled).get(damage.name.removeprefix(STORAGE_PREFIX)):
-            holder = (
-                f"The data of {phrasing.listing(keys)} (record {phrasing.printable(damage.name)})"
-            )
-    message = f"{holder} {damage.problem}.\n{_SALVAGE_ADVICE}"
+    message = f"{describe_damage(archive, [damage])}\n{_SALVAGE_ADVICE}"
     if isinstance(damage, _MissingRecord):
         return TruncatedFileError("truncated-file", message)
     return BadFileError(cause, message)

@@ -1,5 +1,8 @@
 """Numbers and lists as messages show them."""
 
+import os
+import re
+import shlex
 from collections.abc import Sequence
 
 _TIME_UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
@@ -31,6 +34,13 @@ def listing(names: Sequence[str], most: int = 3) -> str:
     if len(names) > 1:
         return f"{', '.join(names[:-1])} and {names[-1]}"
     return "".join(names)
+
+
+def quoted(argument: str) -> str:
+    """As one word of a command that the user may paste into this system's shell."""
+    if os.name != "nt":
+        return shlex.quote(argument)
+    return argument if re.fullmatch(r"[\w.:/-]+", argument) else f'"{argument}"'
 
 
 def printable(text: str) -> str:

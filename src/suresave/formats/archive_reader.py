@@ -58,6 +58,10 @@ class DamagedRecord(Exception):
         self.name = name
         self.problem = problem
 
+    @classmethod
+    def of_size(cls, record: Record, expected_bytes: int) -> "DamagedRecord":
+        return cls(record.name, f"holds {record.nbytes:,} bytes in place of {expected_bytes:,}")
+
 
 class Archive:
     """`outsiders` are the records outside the top folder, any one of which makes torch fail."""

@@ -28,14 +28,20 @@ class Layout:
 
 def read_contents(reader: Reader) -> tuple[Pickle, int]:
     """The pickle of the saved object, and the offset after it."""
+    contents = _pickle_at(reader, offset := object_offset(reader))
+    return contents, offset + contents.nbytes
+
+
+def object_offset(reader: Reader) -> int:
+    """Where the pickle of the saved object starts."""
     pickles = []
     offset = 0
-    for _ in ("magic number", "protocol version", "system", "object"):
+    for _ in ("magic number", "protocol version", "system"):
         pickles.append(_pickle_at(reader, offset))
         offset += pickles[-1].nbytes
     if pickles[1].root != _PROTOCOL_VERSION:
         raise BadFileError("corrupt-file", "The version number at its start is damaged.")
-    return pickles[-1], offset
+    return offset
 
 
 def read_layout(reader: Reader, contents: Pickle, offset: int) -> Layout:

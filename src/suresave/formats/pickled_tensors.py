@@ -2,7 +2,8 @@
 
 import math
 import pickle
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from suresave.errors import BadFileError
@@ -250,6 +251,23 @@ def keys_by_storage(entries: Iterable[Entry]) -> dict[str, list[str]]:
     for entry in entries:
         for storage_key in {view.storage.key for view in entry.tensor.views}:
             found.setdefault(storage_key, []).append(entry.key)
+    return found
+
+
+def places_of(root: Node, names: Collection[str]) -> dict[str, str]:
+    """The nearest key path of each of these classes and functions, but not inside one of them."""
+    found: dict[str, str] = {}
+    seen: set[int] = set()
+    waiting = deque([("", root)])
+    while waiting:
+        path, node = waiting.popleft()
+        made = node.maker if type(node) is Instance else node
+        if type(made) is Global and made.full_name in names:
+            found.setdefault(made.full_name, path.removeprefix(".") or keypaths.TOP_LEVEL)
+        elif type(node) in HOLDERS and id(node) not in seen:
+            seen.add(id(node))
+            is_tensor = type(node) is Instance and node.maker_name in _MAKERS
+            waiting += ((path if is_tensor else path + step, part) for step, part in children(node))
     return found
 
 

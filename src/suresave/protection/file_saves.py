@@ -199,6 +199,7 @@ def _write_by_stock(run: Run, save: Save, target: PathTarget | OpenFileTarget, r
         events.info("remark", words, once=f"by stock {reason}")
     if isinstance(target, PathTarget):
         result, flaw = stock_saves.to_a_path(run, save, target, estimate, flush=not in_burst)
+        resume_warnings.warn_if_unusable(run, target.shown, save.state, None, target.path)
     else:
         result, flaw = stock_saves.to_an_open_file(run, save, target, estimate)
     with suppress(OSError):
@@ -251,6 +252,7 @@ def _to_a_buffer(run: Run, save: Save) -> Any:
     # Else it is a part of a file that is being saved just now.
     if not (pending.is_own_call() or any(change.stand_in() for change in pending.changes[:])):
         _note_buffer(run, save.state, save.target.tell() - start)
+        resume_warnings.warn_if_unusable(run, "a checkpoint", save.state, None, save.target, start)
     return result
 
 

@@ -285,9 +285,12 @@ def weights_only_obstacles(contents: Pickle) -> list[str]:
         for name in contents.globals
         if not _WEIGHTS_ONLY_ALLOWED.fullmatch(name)
     ]
-    if not contents.opcodes <= _WEIGHTS_ONLY_OPCODES:
-        # Protocols 0 and 1 do not state their number.
-        is_default = contents.protocol == 2
-        protocol = f"pickle protocol {max(contents.protocol, 1)}"
-        refused.append("pickle opcodes that it does not know" if is_default else protocol)
-    return refused
+    return [*refused, *filter(None, [unknown_to_weights_only(contents)])]
+
+
+def unknown_to_weights_only(contents: Pickle) -> str | None:
+    if contents.opcodes <= _WEIGHTS_ONLY_OPCODES:
+        return None
+    if contents.protocol == 2:
+        return "pickle opcodes that it does not know"
+    return f"pickle protocol {max(contents.protocol, 1)}"  # 0 and 1 do not state their number

@@ -6,9 +6,9 @@ probably not what its owner thinks.
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 
@@ -51,6 +51,8 @@ class Prepared:
     plan: Plan
     payload: TensorPayload
     alteration: Alteration | None = None
+    pickled: bytes | None = None  # of an archive
+    tensor_bytes: int = -1  # unless its bytes were made already
 
 
 def prepare(
@@ -98,6 +100,8 @@ def prepare(
         Plan(layout.nbytes, [value.key for value in dropped], warnings),
         TensorPayload(layout.nbytes, sources, layout.data_offsets, sizes, layout.framer),
         pickled.alteration,
+        cast(bytes, pickled.data.obj),
+        sum(collector.sizes),
     )
 
 
@@ -202,7 +206,8 @@ def prepare_safetensors(tensors: Any, metadata: Any, shown: str) -> Prepared | N
     for tensor in (tensors[entry.name] for entry in ordered):
         start = tensor.storage_offset() * tensor.element_size()
         sources.append((tensor.untyped_storage(), tensor.device, start))
-    return _prepared(sources, [len(header), *(entry.nbytes for entry in ordered)])
+    sizes = [entry.nbytes for entry in ordered]
+    return replace(_prepared(sources, [len(header), *sizes]), tensor_bytes=sum(sizes))
 
 
 def _prepared(sources: list[Source], sizes: list[int]) -> Prepared:

@@ -25,6 +25,13 @@ _THREADS = 8  # they mostly wait for the disk, which wants several requests at o
 # Bounds the host memory of a load to a GPU, to which torch moves each storage as it gets it.
 _AHEAD_BYTES = 256 << 20
 _BATCH_BYTES = 2 << 20
+_RECYCLED_BELOW_BYTES = 32 << 20  # glibc gives larger blocks back to the system at once
+_WRITABLE = 0x200
+
+# Unlike a ctypes array, it needs no new class for each size.
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 
 @dataclass
@@ -38,16 +45,24 @@ class _Unit:
 
 
 class Fetcher:
-    """Use it as a context manager, from one thread. All records must be stored, not deflated."""
+    """Use it as a context manager, from one thread. All records must be stored, not deflated.
 
-    def __init__(self, archive: Archive, *, verify: bool) -> None:
+    With `recycles`, storages come from torch's allocator. That is quicker than even huge pages
+    where an earlier load has left it freed memory, and much slower where not.
+    """
+
+    def __init__(
+        self, archive: Archive, *, verify: bool, only_large: bool = False, recycles: bool = False
+    ) -> None:
         self._archive = archive
         self._verify = verify
-        units = sorted(_units(archive), key=_place_in_pickle)
+        self._recycled_below_bytes = _RECYCLED_BELOW_BYTES if recycles else 0
+        records = [r for r in archive.records.values() if is_large(r) or not only_large]
+        units = sorted(_units(records), key=_place_in_pickle)
         self._unit_of = {record.name: unit for unit in units for record in unit.records}
         self._upcoming = deque(units)
         self._storages: dict[str, torch.UntypedStorage] = {}
-        self._arena = Arena(sum(r.nbytes for r in archive.records.values() if _is_large(r)))
+        self._arena = Arena(sum(r.nbytes for r in archive.records.values() if is_large(r)))
         self._ahead_bytes = 0
         self._tasks: deque[tuple[_Unit, Callable[[], None]]] = deque()
         self._counting = threading.Lock()
@@ -63,12 +78,15 @@ class Fetcher:
 
     def __exit__(self, *error: object) -> None:
         self._stop()
-        self._workers.finish()
+        try:
+            self._workers.finish()
+        finally:  # only a collection frees this object, which is in a cycle
+            self._storages.clear()
 
     def take(self, record: Record) -> torch.UntypedStorage:
         """The record's storage. Like torch's own it cannot grow, so no tensor can reach past it."""
-        if not record.nbytes:
-            return torch.UntypedStorage(1, device="cpu")[:0]  # type: ignore[no-any-return]
+        if not record.nbytes:  # with an address, torch would give all tensors on it one dtype
+            return _allocated(0)
         unit = self._unit_of[record.name]
         if unit.scheduled and not unit.parts_left and record.name not in self._storages:
             unit = _Unit([record])  # asked for twice, which torch does for a meta storage
@@ -92,7 +110,7 @@ class Fetcher:
             return
         unit.scheduled = True
         self._ahead_bytes += sum(record.nbytes for record in unit.records)
-        if _is_large(unit.records[0]):
+        if is_large(unit.records[0]):
             tasks = list(self._parts_of_large(unit))
         else:
             tasks = [partial(self._read_batch, unit.records)]
@@ -104,22 +122,29 @@ class Fetcher:
         """Maps the storage's memory so that whole blocks of the file fall straight into it."""
         [record] = unit.records
         reader, offset = self._archive.reader, self._archive.data_offset(record)
-        in_blocks = offset % TORCH_ALIGNMENT == 0  # else the tensor would be misaligned
+        is_recycled = record.nbytes < self._recycled_below_bytes
+        # At another offset, the tensor would be misaligned.
+        in_blocks = offset % TORCH_ALIGNMENT == 0 and not is_recycled
         lead = offset % BLOCK_BYTES if in_blocks else 0
         end = lead + record.nbytes
-        view = self._arena.allocate(whole_blocks(end) if in_blocks else end)
-        tensor = torch.frombuffer(view, dtype=torch.uint8, count=record.nbytes, offset=lead)
-        self._storages[record.name] = tensor.untyped_storage()
+        if is_recycled:
+            storage = _allocated(record.nbytes)
+            view = bytes_of(storage)
+        else:
+            view = self._arena.allocate(whole_blocks(end) if in_blocks else end)
+            tensor = torch.frombuffer(view, dtype=torch.uint8, count=record.nbytes, offset=lead)
+            storage = tensor.untyped_storage()
+        self._storages[record.name] = storage
         read = reader.read_blocks if in_blocks else reader.read_into
 
-        def read_part(index: int, start: int) -> None:
+        def read_part(index: int, start: int, _kept_alive: object) -> None:
             read(offset - lead + start, view[start : start + CHUNK_BYTES])
             data = view[max(start, lead) : min(start + CHUNK_BYTES, end)]
             unit.part_crcs[index] = (crc32(data) if self._verify else 0, len(data))
 
         for index, start in enumerate(range(0, end, CHUNK_BYTES)):
             unit.part_crcs.append((0, 0))
-            yield partial(read_part, index, start)
+            yield partial(read_part, index, start, storage)
 
     def _read_batch(self, records: list[Record]) -> None:
         start = records[0].header_offset // BLOCK_BYTES * BLOCK_BYTES
@@ -133,9 +158,8 @@ class Fetcher:
             at = self._archive.data_offset(record, view[record.header_offset - start :]) - start
             if self._verify:
                 check_crc(record, crc32(view[at : at + record.nbytes]))
-            storage = torch.UntypedStorage(record.nbytes, device="cpu")
+            storage = self._storages[record.name] = _allocated(record.nbytes)
             ctypes.memmove(storage.data_ptr(), buffer.address + at, record.nbytes)
-            self._storages[record.name] = storage[:]
 
     def _work(self, until: _Unit | None = None) -> None:
         def is_over() -> bool:
@@ -159,7 +183,20 @@ class Fetcher:
         self._changed.notify_all()
 
 
-def _is_large(record: Record) -> bool:
+def bytes_of(storage: torch.UntypedStorage) -> memoryview:
+    """Of a storage on the CPU, which the view does not keep alive."""
+    view: memoryview = _view_of(storage.data_ptr(), storage.nbytes(), _WRITABLE)
+    return view
+
+
+def _allocated(nbytes: int) -> torch.UntypedStorage:
+    try:
+        return torch.UntypedStorage(nbytes, device="cpu")[:nbytes]  # type: ignore[no-any-return]
+    except RuntimeError as error:  # torch has no class for it
+        raise MemoryError(f"cannot allocate {nbytes} bytes") from error
+
+
+def is_large(record: Record) -> bool:
     return record.nbytes >= PAGE_ALIGNED_FROM_BYTES
 
 
@@ -168,17 +205,17 @@ def _furthest_end(record: Record) -> int:
     return min(record.end_offset, record.header_offset + (1 << 18) + record.nbytes)
 
 
-def _units(archive: Archive) -> Iterator[_Unit]:
+def _units(records: list[Record]) -> Iterator[_Unit]:
     batch: list[Record] = []
-    for record in archive.records.values():
+    for record in records:
         if not (record.nbytes and record.name.startswith(STORAGE_PREFIX)):
             continue
         if batch and (
-            _is_large(record) or record.header_offset - batch[0].header_offset > _BATCH_BYTES
+            is_large(record) or record.header_offset - batch[0].header_offset > _BATCH_BYTES
         ):
             yield _Unit(batch)
             batch = []
-        if _is_large(record):
+        if is_large(record):
             yield _Unit([record])
         else:
             batch.append(record)

@@ -5,6 +5,7 @@ A later torch may drop any of them. Pickling asks `lacking_for_pickling` first, 
 """
 
 import copyreg
+import io
 import pickle
 import sys
 from collections.abc import Callable
@@ -203,6 +204,12 @@ class LoadedRecord:
 
     def _typed_storage(self) -> "LoadedRecord":
         return self
+
+
+def unpickle_weights_only(pickled: bytes) -> Any:
+    """A pickle that refers to no storage. Without that unpickler, nothing is refused."""
+    unpickler = getattr(torch.serialization, "_weights_only_unpickler", None)
+    return unpickler and unpickler.load(io.BytesIO(pickled))
 
 
 def unpickle_records(records: object, map_location: Any, weights_only: bool) -> Any:

@@ -1,6 +1,7 @@
 """Finds out whether `weights_only=True` would load a value, without copying its tensors."""
 
 import io
+import pickle
 import sys
 import warnings
 from typing import Any
@@ -24,6 +25,15 @@ def load(value: object) -> Any:
             torch.save(value, buffer := io.BytesIO())
             buffer.seek(0)
             return torch.load(buffer, map_location="cpu", weights_only=True)
+
+
+def accepts(module: str, name: str) -> bool:
+    """Whether it takes this class or function now. Nothing is imported or called."""
+    try:
+        private.unpickle_weights_only(f"c{module}\n{name}\n.".encode())
+    except (pickle.UnpicklingError, RuntimeError):  # the second before torch 2.5
+        return False
+    return True
 
 
 class _Records:
