@@ -1,4 +1,6 @@
-"""Hugging Face's Trainer: `checkpoint-N` appears whole, and only then is an older one deleted."""
+"""Hugging Face's Trainer: `checkpoint-N` appears whole, and only then is an older one deleted.
+And a model's `save_pretrained`.
+"""
 
 import dataclasses
 import inspect
@@ -22,8 +24,15 @@ from suresave.formats.layouts import TRAINER, TRAINER_MARK
 from suresave.frameworks import Adapter, Hook
 from suresave.policy import rehearsal, retention
 from suresave.policy.rehearsal import Files
-from suresave.protection import folder_saves, hooking, small_files, trainer_rehearsal
+from suresave.protection import (
+    folder_saves,
+    hooking,
+    pretrained_saves,
+    small_files,
+    trainer_rehearsal,
+)
 from suresave.protection.hooking import Call
+from suresave.protection.pretrained_saves import Contents, replaced
 from suresave.protection.protected_run import Run
 from suresave.protection.trainer_rehearsal import Schedule, WillFail
 from suresave.storage import folder_transaction, folders
@@ -58,6 +67,30 @@ def _patch_utilities(module: ModuleType, run: Run) -> list[Hook]:
     return hooks
 
 
+def _patch_models(module: ModuleType, run: Run) -> list[Hook]:
+    save = hooking.find(module.PreTrainedModel, "save_pretrained", "self", "save_directory")
+    card = hooking.find(module, "create_and_tag_model_card")
+    pretrained_saves.finish_commits_before(module.PreTrainedModel, "from_pretrained")
+    return [(save, _save_pretrained), (card, pretrained_saves.before_the_hub)]
+
+
+def _patch_configuration(module: ModuleType, run: Run) -> list[Hook]:
+    """The Auto classes read the configuration before they call a model's class."""
+    config = getattr(module, "PreTrainedConfig", None) or module.PretrainedConfig
+    pretrained_saves.finish_commits_before(config, "get_config_dict")
+    return []
+
+
+def _save_pretrained(run: Run, call: Call) -> Any:
+    if call.get("distributed_checkpoint"):  # all ranks write it together, through DCP
+        return call.proceed()
+    model = call["self"]
+    should_save = getattr(model, "should_save_on_this_rank", lambda is_main_process: True)
+    is_adapter = bool(getattr(model, "_hf_peft_config_loaded", False))
+    writes = should_save(call.get("is_main_process"))
+    return pretrained_saves.save(run, call, Contents([model], is_adapter=is_adapter, writes=writes))
+
+
 def _save(run: Run, call: Call) -> Any:
     trainer = call["self"]
     ranks, home = trainer.args.world_size, os.fspath(trainer._get_output_dir(trial=call["trial"]))
@@ -70,7 +103,7 @@ def _save(run: Run, call: Call) -> Any:
         try:
             with (
                 folder_saves.staged(run, target, [home], ranks, all_write=True, **options) as new,
-                _replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(new.path)),
+                replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(new.path)),
                 _put_off(run, trainer, "_push_from_checkpoint"),
                 _put_off(run, trainer, "_rotate_checkpoints", deletes=True),
             ):
@@ -123,19 +156,6 @@ def _final(run: Run, value: Any) -> Any:
 
 
 @contextmanager
-def _replaced(trainer: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """On the instance, which also puts aside a subclass's own method."""
-    own = vars(trainer)
-    earlier = {name: own[name]} if name in own else {}
-    own[name] = method
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(earlier)
-
-
-@contextmanager
 def _put_off(run: Run, trainer: Any, name: str, *, deletes: bool = False) -> Iterator[None]:
     if (method := getattr(trainer, name, None)) is None:
         yield
@@ -145,7 +165,7 @@ def _put_off(run: Run, trainer: Any, name: str, *, deletes: bool = False) -> Ite
         named = {key: _final(run, value) for key, value in kwargs.items()}
         put_off(partial(method, *(_final(run, value) for value in args), **named), deletes=deletes)
 
-    with _replaced(trainer, name, remember):
+    with replaced(trainer, name, remember):
         yield
 
 
@@ -334,7 +354,12 @@ def _saves_to_come(args: Any, state: Any) -> Schedule:
 
 
 ADAPTER = Adapter(
-    {"transformers.trainer": _patch, "transformers.trainer_utils": _patch_utilities},
+    {
+        "transformers.configuration_utils": _patch_configuration,
+        "transformers.modeling_utils": _patch_models,
+        "transformers.trainer": _patch,
+        "transformers.trainer_utils": _patch_utilities,
+    },
     versions=((4, 40), (6, 0)),
     best=_best,
     layout=TRAINER,

@@ -300,7 +300,7 @@ def recover(
     temporary_files.sweep(home)  # first: a twin shares its files, and would change their ctime
     with suppress(OSError):
         staged = filter(temporary_files.is_abandoned, temporary_files.found_in(home, "staged"))
-        for hidden in sorted(staged, key=os.path.getmtime):
+        for hidden in sorted(filter(_is_trusted, staged), key=os.path.getmtime):
             FolderTransaction(hidden, "").abort(was_killed=True)
     for each in PointerTransaction.found_in(home):
         if not is_pointed_to(each):
@@ -316,7 +316,10 @@ def finish_commits(home: str) -> None:
     """
     for hidden in filter(_is_trusted, temporary_files.found_in(home, "staged")):
         aside = os.path.join(hidden, _ASIDE)
-        times = [os.path.getmtime(folder) for folder, _, _ in os.walk(aside)]
+        try:
+            times = [os.path.getmtime(folder) for folder, _, _ in os.walk(aside)]
+        except FileNotFoundError:  # its writer has just moved on
+            continue
         is_stalled = times and time.time() - max(times) > _STALLED_SECONDS
         if is_stalled or temporary_files.is_abandoned(hidden):
             _settle(hidden)
@@ -351,7 +354,7 @@ def require_one_mount(hidden: str, target: str) -> None:
     destination = target if os.path.isdir(target) else os.path.dirname(target)
     is_apart = os.stat(hidden).st_dev != os.stat(destination).st_dev
     try:  # Linux tells bind mounts apart before it looks for the source
-        os.rename(os.path.join(hidden, "absent"), temporary_files.new_path(destination))
+        os.rename(temporary_files.new_path(hidden), temporary_files.new_path(destination))
     except OSError as error:
         is_apart |= error.errno == errno.EXDEV
     if is_apart:
