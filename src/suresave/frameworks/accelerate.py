@@ -56,8 +56,7 @@ def _save(run: Run, call: Call) -> Any:
     if is_numbered:
         with run.removing_rescue_copies():
             return _save_and_rotate(run, call)
-    path = _without_link(os.fspath(folder))
-    result = _write(run, call, path, [os.path.dirname(path) or os.curdir, path])
+    result = _write(run, call, *folder_saves.homes_of(os.fspath(folder)))
     return result and Path(folder)
 
 
@@ -85,12 +84,12 @@ def _save_and_rotate(run: Run, call: Call) -> Any:
             run.make_room(rotation, place, nbytes + room.SMALL_FILES_BYTES)
         _warn_if_shadowed(new, others[surplus:])
     accelerator.wait_for_everyone()
-    real_parent = _without_link(parent)
+    real_parent, (home, _) = folder_saves.homes_of(parent)
     settings.automatic_checkpoint_naming = False
     try:
         # Accelerate takes any name beside its checkpoints for one of them.
         path = os.path.join(real_parent, os.path.basename(target))
-        result = _write(run, call, path, [os.path.dirname(real_parent) or os.curdir])
+        result = _write(run, call, path, [home])
     finally:
         settings.automatic_checkpoint_naming = True
     rotation.run()
@@ -139,12 +138,11 @@ def _warn_if_shadowed(new: Checkpoint, kept: list[Checkpoint]) -> None:
 def _load(run: Run, call: Call) -> Any:
     accelerator, given = call["self"], call["input_dir"]
     if targets.is_path(given):
-        path = _without_link(os.path.expanduser(given))
-        for home in (os.path.dirname(path) or os.curdir, path):
+        for home in folder_saves.homes_of(os.path.expanduser(given))[1]:
             folder_transaction.finish_commits(home)
     elif given is None and accelerator.project_configuration.automatic_checkpoint_naming:
         parent = _parent(accelerator)
-        folder_transaction.finish_commits(os.path.dirname(_without_link(parent)) or os.curdir)
+        folder_transaction.finish_commits(folder_saves.homes_of(parent)[1][0])
         whole = ADAPTER.resume_from(parent, len(accelerator._custom_objects))
         if whole not in (None, *list(ACCELERATE.steps_in(parent))[-1:]):  # else it is its choice
             return call.proceed(input_dir=whole)
@@ -210,13 +208,6 @@ def _schedule(settings: Any) -> Schedule:
 
 def _parent(project: Any) -> str:
     return os.path.join(project.project_dir, "checkpoints")
-
-
-def _without_link(folder: str) -> str:
-    """The folder that a new one must take the place of, with a name that can be split off."""
-    tidy = os.path.normpath(folder)
-    is_plain = os.path.basename(tidy) not in (os.curdir, os.pardir) and not os.path.islink(tidy)
-    return tidy if is_plain and os.pardir not in Path(folder).parts else os.path.realpath(folder)
 
 
 ADAPTER = Adapter({"accelerate.accelerator": _patch}, versions=((0, 27), (2, 0)), layout=ACCELERATE)

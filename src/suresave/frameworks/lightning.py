@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -12,11 +13,17 @@ from suresave.errors import CheckpointError, UnpicklableError
 from suresave.frameworks import Adapter, Hook
 from suresave.policy import rehearsal
 from suresave.policy.rehearsal import Files
-from suresave.protection import file_saves, hooking, small_files, trainer_rehearsal
+from suresave.protection import (
+    file_saves,
+    folder_saves,
+    hooking,
+    small_files,
+    trainer_rehearsal,
+)
 from suresave.protection.hooking import Call
 from suresave.protection.protected_run import Run
 from suresave.protection.trainer_rehearsal import Schedule
-from suresave.storage import targets
+from suresave.storage import folders, targets
 from suresave.storage.targets import PathTarget
 
 # The others rehearse through their own engine, as DeepSpeed does, or hold no ordinary tensors.
@@ -51,7 +58,42 @@ def _patch_fabric(fabric: ModuleType, run: Run) -> list[Hook]:
         (new_model, partial(_enlist, _models, "self")),
         (new_optimizer, partial(_enlist, _optimizers, "optimizer")),
         (step, _step),
+        *_sharded_saves(fabric, "path"),
     ]
+
+
+def _sharded_saves(package: ModuleType, parameter: str) -> list[Hook]:
+    """The strategies that write a folder: DCP's files, and then a meta.pt that a load needs."""
+    hooks: list[Hook] = []
+    for module, name in (("fsdp", "FSDPStrategy"), ("model_parallel", "ModelParallelStrategy")):
+        strategy = getattr(sys.modules.get(f"{package.__name__}.strategies.{module}"), name, None)
+        if strategy is not None and "save_checkpoint" in vars(strategy):
+            seam = hooking.find(strategy, "save_checkpoint", "self", parameter)
+            hooks.append((seam, partial(_save_shards, parameter)))
+    return hooks
+
+
+def _save_shards(parameter: str, run: Run, call: Call) -> Any:
+    strategy, path = call["self"], call[parameter]
+    is_sharded = getattr(strategy, "_state_dict_type", "") == "sharded" or getattr(
+        strategy, "_save_distributed_checkpoint", False
+    )
+    if not (is_sharded and targets.is_path(path) and str(path)) or targets.is_url(str(path)):
+        return call.proceed()
+    folder, homes = folder_saves.homes_of(os.fspath(path))
+    why = folder_saves.why_not(strategy.world_size, strategy.root_device, [])
+    options: dict[str, Any] = {"replaced": folders.names_in(folder), "why_unstaged": why}
+    with folder_saves.staged(run, folder, homes, strategy.world_size, **options) as new:
+        result = call.proceed(**{parameter: new.path})  # it hands rank 0's to the others
+        if strategy.global_rank == 0 and os.path.isfile(folder):  # which it would delete first
+            run.warn_of_risk(
+                "no folder can take the place of a file in one step",
+                f"{folder} is deleted just before its successor appears",
+                "leaves no checkpoint under that name",
+                has_rescue_copy=False,
+            )
+            os.unlink(folder)
+        return result
 
 
 def _can_rehearse(strategy: object) -> bool:
@@ -106,6 +148,7 @@ def _patch_trainer(package: ModuleType, run: Run) -> list[Hook]:
         loop = hooking.part_of(package, "loops.training_epoch_loop._TrainingEpochLoop")
     callback = hooking.part_of(package, "callbacks.model_checkpoint.ModelCheckpoint")
     hooks: list[Hook] = [(hooking.find(loop, "advance", "self"), _advance)]
+    hooks += _sharded_saves(package, "filepath")
     if hasattr(callback, "_link_checkpoint"):  # 2.1
         parameters = "trainer", "filepath", "linkpath"
         hooks.append((hooking.find(callback, "_link_checkpoint", *parameters, exact=True), _link))

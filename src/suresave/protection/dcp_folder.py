@@ -28,8 +28,17 @@ from suresave.distributed import dcp_writer
 from suresave.distributed.dcp_writer import ShardWriter
 from suresave.errors import StorageError
 from suresave.protection import dcp_saves, folder_saves, small_files
+from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run, Staged
-from suresave.storage import faults, folder_transaction, folders, room, temporary_files, writer
+from suresave.storage import (
+    faults,
+    folder_transaction,
+    folders,
+    room,
+    targets,
+    temporary_files,
+    writer,
+)
 
 _OWN_FILES = re.compile(r"__\d+_\d+\.distcp|(__\d+)?\.metadata")
 _MOST_BYTES_AN_ITEM = 6000  # its archive's records and padding, and its entry in the metadata
@@ -95,7 +104,7 @@ class FolderWriter(ShardWriter):
         self._theirs = theirs
         self._rank = rank
         self._staging = staging
-        self._target, self._homes = dcp_saves.homes_of(folder)
+        self._target, self._homes = folder_saves.homes_of(folder)
         self._is_nested = dcp_saves.is_nested(run, folder)
         self._run = run if self._is_nested else _with_its_own_folder(run)
         self._files: Staged | None = None  # on the coordinator
@@ -177,8 +186,12 @@ class FolderWriter(ShardWriter):
         if (files := self._files or self._run.staged) is not None:
             flaws = (files.flaw, *(report["flaw"] for report in reports), self.outcome.flaw)
             files.flaw = next(filter(None, flaws), "")
-            if elsewhere_bytes:
-                files.elsewhere_bytes += elsewhere_bytes
+            files.elsewhere_bytes += elsewhere_bytes
+            # A trainer's books would miss them in a subfolder that was there before.
+            names = {place.relative_path for place in metadata.storage_data.values()}
+            folder = targets.real_path(self.shown)
+            for name in (*names, self.metadata_name):
+                files.traits[os.path.join(folder, name)] = Traits()
         self._staging.close()
         return None
 

@@ -1,4 +1,7 @@
-"""A program's saves and loads through `torch.distributed.checkpoint`: which can be protected."""
+"""A program's saves and loads through `torch.distributed.checkpoint`: which can be protected.
+
+This file is imported with torch. What needs all of torch is imported on use.
+"""
 
 import inspect
 import os
@@ -13,11 +16,11 @@ from typing import Any
 
 from suresave.distributed import internals
 from suresave.errors import CheckpointError
-from suresave.protection import hooking, summary
+from suresave.protection import hooking
 from suresave.protection.hooking import Call, Seam
 from suresave.protection.protected_run import Run
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES
-from suresave.storage import folder_transaction, targets, temporary_files
+from suresave.storage import targets, temporary_files
 
 _PACKAGE = "torch.distributed.checkpoint"
 _ARGUMENTS = (
@@ -43,17 +46,9 @@ def patch(package: ModuleType, run: Run) -> list[tuple[Seam, Callable[[Run, Call
         return [*hooks, (_find_save(package, saver), _save)]
     except hooking.UnknownVersion as why:
         reason = f"this version of {_PACKAGE} is not known ({why})"
-    public = "save" if hasattr(saver, "save") else "save_state_dict"
-    return [*hooks, (hooking.find(saver, public, "state_dict"), partial(_pass_through, reason))]
-
-
-def homes_of(folder: str) -> tuple[str, list[str]]:
-    """The folder that a new one must take the place of, and where the new one may be staged."""
-    tidy = os.path.normpath(folder)
-    is_plain = os.path.basename(tidy) not in (os.curdir, os.pardir) and not os.path.islink(tidy)
-    has_dots = os.pardir in folder.replace(os.sep, "/").split("/")
-    path = tidy if is_plain and not has_dots else os.path.realpath(folder)
-    return path, [os.path.dirname(path) or os.curdir, path]
+    for name in {"save", "save_state_dict"} & vars(saver).keys():
+        hooks.append((hooking.find(saver, name, "state_dict"), partial(_pass_through, reason)))
+    return hooks
 
 
 def is_nested(run: Run, folder: object) -> bool:
@@ -118,10 +113,11 @@ def _async_save(run: Run, call: Call) -> Any:
 
 
 def _read_metadata(run: Run, call: Call) -> Any:
+    from suresave.protection import folder_saves
+
     folder = getattr(call["self"], "path", None)
     if isinstance(folder, os.PathLike):
-        for home in homes_of(os.fspath(folder))[1]:
-            folder_transaction.finish_commits(home)
+        folder_saves.finish_commits(os.fspath(folder))
     return call.proceed()
 
 
@@ -153,7 +149,7 @@ def _pass_through(reason: str, run: Run, call: Call) -> Any:
     nbytes, (rank, size) = walking.tensor_bytes(call["state_dict"]), _place_in_group(call)
     try:
         if size > 1 and nbytes < CHECKPOINT_FROM_BYTES:  # another rank may have more, and fail
-            run.refuse_if_strict(summary.unprotected_warning(nbytes, reason))
+            run.refuse_if_strict(f"The save would pass through unprotected: {reason}.")
         elif rank == 0 or run.settings.strict:
             run.passed_through(nbytes, reason)
     except CheckpointError as error:
