@@ -1,4 +1,7 @@
-"""Times a sharded save on two ranks beside stock DCP, and the agreement of simulated ranks."""
+"""Times a sharded save on two ranks beside stock DCP, and the agreement of simulated ranks.
+
+It also times a program's own `dcp.save`, with and without the protection of `suresave run`.
+"""
 
 import logging
 import os
@@ -10,12 +13,14 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import harness
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -27,17 +32,54 @@ from suresave.distributed.lockstep import Lockstep
 RANKS = 2
 
 
-def rank_main(rank: int, port: int, folder: Path, rounds: int) -> None:
+def join(rank: int, port: int, name: str) -> None:
     warnings.simplefilter("ignore")
     logging.disable()
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // RANKS))
-    store = dist.TCPStore("127.0.0.1", port)
+    store = dist.PrefixStore(name, dist.TCPStore("127.0.0.1", port))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
-    model, _ = harness.transformer(1_500_000_000, "cpu")
+
+
+def sharded_state(nbytes: int) -> dict[str, object]:
+    model, _ = harness.transformer(nbytes, "cpu")
     fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
     optimizer = torch.optim.Adam(model.parameters())
     harness.fill_adam_state(optimizer)
-    state = {"model": model, "optimizer": optimizer}
+    return {"model": model, "optimizer": optimizer}
+
+
+def time_dcp(rank: int, port: int, folder: Path, rounds: int) -> None:
+    """One job makes both kinds of save: the hook is taken off for the stock ones."""
+    join(rank, port, "dcp")
+    stock = state_dict_saver._save_state_dict, torch.save
+    suresave.install(strict=True)
+    ways = {"suresave": (state_dict_saver._save_state_dict, torch.save), "stock DCP": stock}
+
+    def run(name: str, state: dict[str, object], is_new: bool) -> float:
+        state_dict_saver._save_state_dict, torch.save = ways[name]
+        if rank == 0:
+            if is_new:
+                shutil.rmtree(folder / name, ignore_errors=True)
+            os.sync()
+        dist.barrier()
+        seconds = torch.tensor(harness.timed(lambda: dcp.save(state, checkpoint_id=folder / name)))
+        dist.all_reduce(seconds, dist.ReduceOp.MAX)
+        return seconds.item()
+
+    for nbytes, count in ((1_500_000_000, rounds), (20_000_000, 5 * rounds)):
+        state = sharded_state(nbytes)
+        for is_new, title in ((True, "into a new folder"), (False, "over the previous one")):
+            peers = {name: partial(run, name, state, is_new) for name in ways}
+            harness.interleave(peers, 1)
+            times = harness.interleave(peers, count)
+            if rank == 0:
+                harness.report(f"dcp.save of {nbytes / 1e6:,.0f} MB {title}", times)
+    dist.destroy_process_group()
+
+
+def time_checkpointer(rank: int, port: int, folder: Path, rounds: int) -> None:
+    join(rank, port, "checkpointer")
+    state = sharded_state(1_500_000_000)
     background = suresave.Checkpointer(folder / "background", state, every=1, keep=1)
     blocking = suresave.Checkpointer(folder / "blocking", state, every=1, keep=1, background=False)
     cached = {"checkpoint_id": folder / "dcp", "async_stager": harness.caching_stager("cpu")}
@@ -132,15 +174,18 @@ def simulate(port: int, size: int) -> None:
 def main() -> None:
     parser = harness.arguments(__doc__, rounds=5)
     parser.add_argument("--clients", type=int, default=1024, help="ranks to simulate")
+    parser.add_argument("--only", choices=["checkpointer", "dcp"])
     args = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     harness.describe_machine()
     harness.clear(folder := args.dir / "scratch")
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    if args.rounds:
-        torch.multiprocessing.spawn(rank_main, (server.port, folder, args.rounds), RANKS)
-    harness.clear(folder)
-    simulate(server.port, args.clients)
+    for name, part in (("checkpointer", time_checkpointer), ("dcp", time_dcp)):
+        if args.rounds and args.only in (None, name):
+            torch.multiprocessing.spawn(part, (server.port, folder, args.rounds), RANKS)
+            harness.clear(folder)
+    if args.only is None:
+        simulate(server.port, args.clients)
 
 
 if __name__ == "__main__":
