@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 
 # Told of each file and its size, before its room is reserved.
 before_file: ContextVar[Callable[[PathTarget, int], None]] = ContextVar("before_file")
+# The run's twin, while this thread saves a folder that is no part of `Run.staged`.
+own_run: ContextVar[Run] = ContextVar("own_run")
 _OWN_FAULT = "suresave met a fault of its own"
 
 
@@ -74,7 +76,7 @@ class Save:
 
 def redirect(run: Run, save: Save) -> Any:
     """Returns only when the file is at its target: callers link, upload and rotate it at once."""
-    f = save.target
+    run, f = own_run.get(run), save.target
     if type(f) is io.BytesIO:
         return _to_a_buffer(run, save)
     if targets.is_path(f) and not deletions.is_deleted(pending.at(f)):
