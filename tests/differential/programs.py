@@ -38,6 +38,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
+if __package__:
+    from tests.differential import file_programs
+else:
+    import file_programs
+
 
 def _state(value=1.0, count=300_000):
     return {"weight": torch.full((count,), value), "step": 3}
@@ -491,7 +496,7 @@ PROGRAMS = {
     name: value
     for name, value in list(globals().items())
     if inspect.isfunction(value) and not name.startswith("_")
-}
+} | file_programs.PROGRAMS
 
 
 def _run(name):

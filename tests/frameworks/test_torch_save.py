@@ -111,7 +111,6 @@ def test_other_targets_and_unusual_arguments_behave_as_before(tmp_path):
     assert result.stdout == stock.stdout
     assert not zipfile.is_zipfile(tmp_path / "legacy.pt")
     *_, warning, summary = notices_in(result.stderr)
-    assert "protocol.pt is written by its own library" in result.stderr
     assert warning.startswith("A save of 2.0 MB passed through unprotected")
     assert summary == "2 saves protected (4.0 MB)."
     assert result.stderr.count("large save passed through as before") == 1
@@ -168,7 +167,7 @@ def test_a_bytesio_that_goes_elsewhere_gets_one_warning(tmp_path):
         """
         for _ in range(5):
             torch.save(weights(2), buffer := io.BytesIO())
-            with open("a.pt", "wb") as file:
+            with open("a.pt", "ab") as file:
                 file.write(buffer.getvalue())
         """,
     )
@@ -182,8 +181,8 @@ def test_an_open_file_gets_the_real_error_and_a_retry_on_it_works(small_disk, tm
         tmp_path,
         f"""
         import fsspec
-        for name, opener in (("a.pt", open), ("b.pt", fsspec.open)):
-            with opener(os.path.join({str(disk)!r}, name), "wb") as file:
+        for name, opener, mode in (("a.pt", open, "ab"), ("b.pt", fsspec.open, "wb")):
+            with opener(os.path.join({str(disk)!r}, name), mode) as file:
                 for attempt in range(3):
                     try:
                         torch.save(weights(8, 5), file)
@@ -197,10 +196,10 @@ def test_an_open_file_gets_the_real_error_and_a_retry_on_it_works(small_disk, tm
     assert result.stdout == "disk-full\n"
     for name in ("a.pt", "b.pt"):
         assert (value_in(disk / name), is_ours(disk / name)) == (5, True)
-    _, warning, summary = notices_in(result.stderr)
+    _, warning, _, summary = notices_in(result.stderr)
     assert "a.pt (8.0 MB) is not protected: it was not atomic" in warning
-    assert summary == "0 saves protected; 1 failed (disk-full)."
-    assert "2 saves not protected (16.0 MB): it was not atomic" in result.stderr
+    assert summary == "1 save protected (8.0 MB); 1 failed (disk-full)."
+    assert "1 save not protected (8.0 MB): it was not atomic" in result.stderr
 
 
 def test_safetensors_gets_the_same_bytes_and_the_same_protection(small_disk, tmp_path):

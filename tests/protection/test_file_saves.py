@@ -51,7 +51,7 @@ class TestFallingBackToStock:
         torch.save(weights(4, 1), path := small_disk(10) / "last.pt")
 
         def save():
-            with pytest.raises(Exception, match=r"lambda|unexpected pos"):
+            with pytest.raises(Exception, match=r"lambda|disk is full"):
                 torch.save(state, path, pickle_protocol=4)
 
         protected(save)
@@ -287,11 +287,11 @@ def test_the_summary_counts_checkpoints_and_calls_only_atomic_ones_protected(tmp
         for step in (1, 2):
             for net in "GD":
                 torch.save(state, f"{net}_{step}.pt")
-        for attempt in range(2):  # the second cannot be swapped in, for the folder of logs
-            with folder_saves.staged(installation._run, "last", ["."], 1) as folder:
+        os.mkdir("last")
+        for attempt, home in enumerate((".", "last")):  # from inside, it cannot be swapped
+            with folder_saves.staged(installation._run, "last", [home], 1) as folder:
                 for name in "ab":
-                    torch.save(state, os.path.join(folder.path, name))
-            os.makedirs("last/logs", exist_ok=True)
+                    torch.save({"weight": state["weight"] + attempt}, f"{folder.path}/{name}")
         """)
     said = rigs.run_protected(tmp_path, source).stderr
     assert "The new files of last are moved in one by one" in said

@@ -108,7 +108,7 @@ def _patch_builtins(run: Run) -> None:
     movers = (os.rename, os.replace, os.link)
     hooks |= {f: functools.partial(renames.rename, run, f) for f in movers}
     hooking.replace_builtins(hooks)
-    events.listeners.append(deletions.note)
+    deletions.begin()
 
 
 def _patch_write_bytes(run: Run) -> None:

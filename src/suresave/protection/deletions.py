@@ -3,12 +3,14 @@
 Only the last of a series is kept so. Any other has a successor on the disk already.
 """
 
+import io
 import multiprocessing
 import os
 import stat
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,17 +21,17 @@ from suresave import events
 from suresave.events import Event
 from suresave.protection import pending, recognition
 from suresave.protection.keep import tracking
-from suresave.protection.keep.names import Name, read_name
+from suresave.protection.keep.names import read_name
 from suresave.protection.protected_run import Run
-from suresave.storage import targets
+from suresave.storage import faults, targets
 from suresave.storage.targets import PathTarget
 
 # If no save begins in this time, the program has simply deleted a file.
 _LONGEST_WAIT_SECONDS = 10
 _MOST_KEPT, _MOST_SERIES = 16, 10_000
 
-_began = time.time()
-_latest: dict[str, str] = {}  # by series, what this process has saved
+_began = 0.0
+_latest: dict[tuple[str, ...], str] = {}  # by series, what this process has saved
 recent: deque[str] = deque(maxlen=_MOST_KEPT)
 _failed: set[str] = set()  # where stock would have left a broken file
 
@@ -97,23 +99,28 @@ def remove(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
-def note(event: Event) -> None:
-    """A listener, as saves come through many doors."""
+def begin() -> None:
+    global _began
+    _began = time.time()
+    events.listeners.append(_note)  # as saves come through many doors
+
+
+def _note(event: Event) -> None:
     if event.kind in ("saved", "renamed"):
         note_saved(event.details["path"])
 
 
 def note_saved(path: str) -> None:
-    name = _name_of(path)
     if len(_latest) > _MOST_SERIES:
         _latest.clear()
-    _latest[name.series] = path
+    _latest[_series_of(path)] = path
     recent.append(path)
     _failed.discard(path)
     if waiting := _waiting():
+        family = _series_of(path, loosely=True)
         with pending.own_calls():
             for each in waiting:
-                each.has_successor |= _name_of(each.path).family == name.family
+                each.has_successor |= _series_of(each.path, loosely=True) == family
             # `G_100.pth` is of use only with `D_100.pth`.
             if all(each.has_successor for each in waiting if each.is_timed):
                 for each in filter(lambda each: each.has_successor, waiting):
@@ -143,14 +150,45 @@ def doomed() -> list[str]:
     return [each.path for each in _waiting() if each.is_current()]
 
 
-def make_room(run: Run, target: PathTarget, nbytes: int) -> None:
-    """Deletes them first after all, if `nbytes` fit in no other way."""
+def make_room(run: Run, shown: str, file: str | int, nbytes: int) -> None:
+    """Deletes them first after all, if `nbytes` fit in no other way at a path or a descriptor."""
 
     def delete() -> None:
         for each in _waiting():
             each.settle()
 
-    run.delete_first_if_need_be(doomed(), delete, target, nbytes)
+    paths = doomed()
+    if isinstance(file, int):
+        near = (path for path in paths if os.stat(path).st_dev == os.fstat(file).st_dev)
+        file = next(near, "")
+    if paths and file:
+        run.delete_first_if_need_be(paths, delete, PathTarget(shown, file), nbytes)
+
+
+def give_way_to(run: Run, file: Any) -> None:
+    """A file that was opened after a deletion may count on that room."""
+    raw = getattr(file, "buffer", file)
+    raw = getattr(raw, "raw", raw)
+    is_plain = type(raw) is io.FileIO and raw.writable() and not pending.is_own_call()
+    if not (is_plain and any(each.is_timed for each in _waiting())):
+        return
+    fd, shown, reference = raw.fileno(), str(raw.name), weakref.ref(raw)
+
+    def attempt(data: Any) -> int:
+        alive = reference()  # a strong one would keep the file open. Not in a cycle's collection
+        return os.write(fd, data) if alive is None else io.FileIO.write(alive, data)
+
+    def write(data: Any) -> int:
+        try:
+            return attempt(data)
+        except OSError as error:
+            if not (faults.as_no_room(error) and any(each.is_timed for each in _waiting())):
+                raise
+        with pending.saving():
+            make_room(run, shown, fd, memoryview(data).nbytes)
+        return attempt(data)
+
+    raw.write = write  # type: ignore[method-assign]
 
 
 def _waiting() -> list[_Deletion]:
@@ -186,15 +224,17 @@ def _put_off(shown: str) -> bool:
 
 
 def _is_last(path: str, status: os.stat_result) -> bool:
-    if (latest := _latest.get(_name_of(path).series)) is not None:
+    if (latest := _latest.get(_series_of(path))) is not None:
         return latest == path
     # Processes also pass files to each other, and ranks clear away an old run's before they look.
-    is_alone = os.environ.get("WORLD_SIZE", "1") == "1" and not multiprocessing.parent_process()
+    ranks = sys.modules.get("torch.distributed")
+    has_group = ranks is not None and ranks.is_available() and ranks.is_initialized()
+    is_alone = not (ranks and has_group and ranks.get_world_size() > 1)
     return is_alone and status.st_mtime < _began and recognition.is_named_as_checkpoint(path)
 
 
-def _name_of(path: str) -> Name:
+def _series_of(path: str, *, loosely: bool = False) -> tuple[str, ...]:
+    """Loosely, also a metric or a run's number may differ."""
     folder, name = os.path.split(path)
     home, inner = os.path.split(folder)
-    read = read_name(f"{inner}/{name}")
-    return read._replace(series=home + read.series, family=home + read.family)
+    return home, *(n.family if loosely else n.series for n in map(read_name, (inner, name)))

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import psutil
 
@@ -32,11 +32,7 @@ from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run
 from suresave.protection.renames import Written
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES
-from suresave.storage import (
-    after_commit,
-    targets,
-    writer,
-)
+from suresave.storage import after_commit, targets, writer
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 from suresave.tensors import planning, walking
 from suresave.tensors.planning import Prepared
@@ -227,8 +223,8 @@ def _before_writing(run: Run, target: PathTarget | OpenFileTarget, nbytes: int) 
     if (waiting := after_commit.current.get()) and isinstance(target, PathTarget):
         waiting.spare(target.shown)
         run.make_room(waiting, target, nbytes)
-    if target.path is not None:
-        deletions.make_room(run, PathTarget(target.shown, target.path), nbytes)
+    place = target.path or cast(OpenFileTarget, target).file.fileno()
+    deletions.make_room(run, target.shown, place, nbytes)
     if (tell := before_file.get(None)) and isinstance(target, PathTarget):
         tell(target, nbytes)
     return in_burst

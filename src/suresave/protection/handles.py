@@ -234,7 +234,7 @@ class Handle(pending.Change):
         most = end + freed + (volumes.free_bytes(folder) or 0) * (refusal.cause == "disk-full")
         if not is_whole_size and self._spill(most):
             return
-        deletions.make_room(self._run, self.target, needed)
+        deletions.make_room(self._run, self.target.shown, self.target.path, needed)
         refusal = room.refusal_of(self.target, needed)
         if reason := refusal and refusal.why_overwrite():
             self._publish_now(reason)
@@ -425,7 +425,7 @@ class Handle(pending.Change):
             is_flushed = self._new.commit(flush=not in_burst) or in_burst
             flaw = "" if is_flushed else writer.NO_FLUSH
         except (faults.TryAgain, faults.RenameRefused, faults.FileHeld):
-            deletions.make_room(self._run, self.target, nbytes)
+            deletions.make_room(self._run, self.target.shown, self.target.path, nbytes)
             with contents_of(self._new.path_to_read()) as contents:
                 outcome = writer.write_file(contents, self.target, self._run.policy())
             small_files.warn_of(outcome)

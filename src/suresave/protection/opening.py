@@ -63,9 +63,12 @@ def hook_for(run: Run, stock: Callable[..., Any]) -> Callable[..., Any]:
         is_truncating = type(mode) is str and mode in _TRUNCATING
         if is_truncating and (file := _open_checkpoint(run, sys._getframe(1), args, kwargs)):
             return file
-        if changes and len(args) < 8 and pending.at(args[0] if args else kwargs.get("file")):
+        if not changes:
+            return stock(*args, **kwargs)
+        if len(args) < 8 and pending.at(args[0] if args else kwargs.get("file")):
             kwargs["opener"] = kwargs.get("opener") or pending.open_as_shown
-        return stock(*args, **kwargs)
+        deletions.give_way_to(run, file := stock(*args, **kwargs))
+        return file
 
     return open
 

@@ -23,9 +23,23 @@ from suresave.storage import activity, targets, temporary_files, threads
 
 _TICK_SECONDS = 0.5
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_READERS = ("stat", "lstat", "access", "chmod", "chown", "utime", "getxattr", "setxattr")
+_READERS = (
+    "stat",
+    "lstat",
+    "access",
+    "chmod",
+    "chown",
+    "utime",
+    "getxattr",
+    "listxattr",
+    "setxattr",
+)
 _TESTS = ("exists", "lexists", "isfile")  # on Windows these do not call `os.stat`
-_HAND_OVER = (("os", "system"), ("torch.distributed", "barrier"))
+_HAND_OVER = (
+    ("os", "system"),
+    ("torch.distributed", "barrier"),
+    ("torch.distributed", "init_process_group"),
+)
 _READ_NATIVELY = (
     ("torch.jit", "load"),
     ("torch.export", "load"),
@@ -231,6 +245,8 @@ def _hook() -> None:
         found = (getattr(sys.modules.get(module), name, None) for module, name in names)
         hooks |= dict.fromkeys(filter(None, found), hook)
     hooking.replace_builtins({stock: partial(hook, stock) for stock, hook in hooks.items()})
+    storage = sys.modules["torch"].UntypedStorage  # how `torch.load` maps a file
+    storage.from_file = staticmethod(partial(_read_natively, storage.from_file))
     for owner, name in ((subprocess.Popen, "__init__"), (BaseProcess, "start")):
         with suppress(hooking.UnknownVersion):
             hooking.find(owner, name).wrap(lambda call: _let_others_look(call.proceed))

@@ -35,7 +35,7 @@ _DATA_WORD = re.compile(
 )
 _SAVING_FUNCTION = re.compile(r"_?save(_(model|state|weights|agent))?|\w*(checkpoint|ckpt)")
 _TEMPORARY_MARK = re.compile(
-    r"[._-](tmp|temp|part|new|writing)(?![a-z])[\w.-]*$|~$"  # a.pt.tmp, a.pt.tmp-123, a_new.pt
+    r"(\.(part|new|writing)|~)$|[._-](tmp(?![a-z])|temp(?![\w=-]))[\w.-]*$"  # a.pt.tmp-1, a_tmp.pt
     r"|^[._]?(tmp|temp)(?![a-z])[._-]?|^\.?tmp\w{8}(?!\w)"  # tmp.pt, and tempfile's
 )
 _TORCH_MEMBER = re.compile(r".*(\.pth?|\.ckpt|\.safetensors|\.weights\.h5|/data\.pkl)")

@@ -162,7 +162,7 @@ class AtomicFile:
     def _create(self, mode: int) -> int:
         folder = self.target.folder
         if folder not in _awkward_folders:
-            self._fd = _opened(lambda: system.open_nameless(folder, mode, self._access))
+            self._fd = _opened(lambda: system.open_nameless(folder, mode))
         if self._fd is None:
             self._temporary = temporary_files.new_path(folder)
             self._fd = open_for_writing(

@@ -32,11 +32,11 @@ _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 class Linux(Posix):
     has_huge_pages = True
 
-    def open_nameless(self, folder: str, mode: int, access: int = os.O_WRONLY) -> int | None:
+    def open_nameless(self, folder: str, mode: int) -> int | None:
         if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
             return None
         try:
-            return os.open(folder, os.O_TMPFILE | access, mode)
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
         except OSError:  # if the folder is the trouble, opening a named file will say so
             return None
 

@@ -27,7 +27,7 @@ class Portable:
         """An `opener` for `open`, which outwaits another program's brief hold on the file."""
         return os.open(path, flags)
 
-    def open_nameless(self, folder: str, mode: int, access: int = os.O_WRONLY) -> int | None:
+    def open_nameless(self, folder: str, mode: int) -> int | None:
         """A new file in `folder` that vanishes with the process, where there are such files."""
         return None
 
