@@ -71,4 +71,6 @@ def test_an_adapter_does_not_import_torch_before_the_program_does(tmp_path):
         import torch
         assert "suresave.frameworks.mmcv" in sys.modules
         """
-    assert rigs.run_python(tmp_path, source).stderr == "suresave: 0 saves protected.\n"
+    summary, why = rigs.run_python(tmp_path, source).stderr.splitlines()
+    assert summary == "suresave: 0 saves protected."
+    assert "may have ended before its first save" in why

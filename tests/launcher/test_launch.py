@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from tests import rigs
+from tests.launcher.environments import bare_python, site_of
 from tests.rigs import finish, posix_only, start_suresave, write_script
 
 ECHO = "import sys; print(__name__, sys.argv[1:], input()); sys.exit(42)"
@@ -41,7 +43,9 @@ def test_arguments_input_and_exit_code_pass_through(form, tmp_path):
     process = start_suresave("run", "--wait-for-space", "5", *form, *arguments, cwd=tmp_path)
     result = finish(process, "typed\n")
     assert (result.returncode, result.stdout) == (42, f"__main__ {arguments} typed\n")
-    assert result.stderr == "suresave: 0 saves protected.\n"
+    summary, why = result.stderr.splitlines()
+    assert summary == "suresave: 0 saves protected."
+    assert "No Python was seen to import torch" in why
 
 
 @pytest.mark.parametrize(
@@ -201,19 +205,36 @@ def test_the_shadowed_sitecustomize_still_runs(tmp_path):
 
 
 @posix_only
-@pytest.mark.parametrize(
-    ("version", "words"), [("2.5.1", "install suresave"), ("1.13.1+cu117", "torch 2.0 or later")]
-)
-def test_a_python_that_cannot_be_protected_runs_as_before(version, words, tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+def test_a_python_that_cannot_be_protected_runs_as_before(tmp_path):
     # The start-up code looks at nothing but the version, and a second torch is 800 MB.
-    write_script(tmp_path, f"__version__ = {version!r}; save = print", "torch.py")
-    python = tmp_path / "bare/bin/python"
+    write_script(tmp_path, "__version__ = '1.5.1'; save = print", "torch.py")
+    python = bare_python(tmp_path / "bare")
     twice = f"{python} -c 'import torch; torch.save(1)'; " * 2
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     result = finish(start_suresave("run", "--", "sh", "-c", twice, cwd=tmp_path, env=environment))
     assert (result.returncode, result.stdout) == (0, "1\n1\n")
     notice, *summary = result.stderr.splitlines()
-    assert words in notice
+    assert "saves are not protected" in notice and "torch 2.0 or later" in notice
     assert summary[0] == "suresave: 0 saves protected."
-    assert f"Nothing was protected in {python}" in summary[1]
+    assert [line.strip() for line in summary[1:]] == [f"Nothing was protected in {python}."]
+
+
+@posix_only
+def test_a_launcher_without_torch_starts_the_python_on_the_path(tmp_path):
+    pipx, active = bare_python(tmp_path / "pipx"), bare_python(tmp_path / "active")
+    (site_of(active) / "torch.py").write_text("")
+    # It has this suresave and its dependencies, but cannot find their torch.
+    hides_torch = "import sys; sys.modules['torch'] = None"
+    paths = [str(rigs.ROOT / "src"), *site.getsitepackages(), hides_torch]
+    (site_of(pipx) / "borrowed.pth").write_text("\n".join(paths))
+    program = write_script(tmp_path, "from suresave.cli import main; main()", "program.py")
+    script = write_script(tmp_path, "import sys; print(sys.executable)")
+
+    def started_by(*launcher, path):
+        command, environment = [pipx, *launcher, "run", script], {**os.environ, "PATH": str(path)}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        return result.stdout.strip(), "own Python has no torch" in result.stderr
+
+    assert started_by(program, path=active.parent) == (str(active), True)
+    assert started_by(program, path=tmp_path) == (str(pipx), False)
+    assert started_by("-m", "suresave", path=active.parent) == (str(pipx), False)

@@ -100,7 +100,8 @@ def test_one_that_cannot_be_written_changes_nothing(
             rigs.fill(disk)
     source = "import shutil, sys; shutil.rmtree('state', ignore_errors=True); sys.exit(7)"
     result = rigs.run_protected(tmp_path, source, expect=7)
-    assert result.stderr == "suresave: 0 saves protected.\n"
+    assert result.stderr.startswith("suresave: 0 saves protected.\n")
+    assert result.stderr.count("\n") == 2  # and why that may be
 
 
 def test_half_a_line_costs_no_other_line(small_disk, monkeypatch):

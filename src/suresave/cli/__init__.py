@@ -6,7 +6,7 @@ import click
 
 from suresave.version import __version__
 
-_COMMANDS = ("run", "explain", "verify", "inspect", "salvage", "export")
+_COMMANDS = ("run", "enable", "disable", "explain", "verify", "inspect", "salvage", "export")
 
 
 class _LazyGroup(click.Group):

@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import sys
 from typing import Literal
 
 import click
 
 from suresave.cli.paths import PATH
 from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
-from suresave.launcher import launch
+from suresave.launcher import launch, pythons
 from suresave.protection import settings
 
 
@@ -114,4 +113,5 @@ def _command_line(words: list[str]) -> list[str]:
             )
         if not exists:
             raise click.UsageError(f"There is no script {first}.")
-    return [sys.executable, *words]
+    module = (first[2:] or words[1]) if first.startswith("-m") else None
+    return [pythons.for_a_trainer(module), *words]

@@ -5,17 +5,23 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from importlib import util
 from typing import Literal
 
 from suresave import frameworks
 from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
 from suresave.protection import run_log, settings, trainer_logs
-from suresave.protection.keep import renames
 from suresave.protection.protected_run import Run
 from suresave.protection.settings import DEFAULT_WAIT_SECONDS, Settings
+from suresave.protection.startup import sitecustomize
 from suresave.protection.summary import closing_words
+
+# A save would be the first to import these.
+_NEEDED_LATER = ("filelock", "rich", "zlib_ng")
 
 _run: Run | None = None
 
@@ -61,15 +67,38 @@ def install(
 def activate(chosen: Settings | None = None) -> None:
     """Install the patches. Without settings, it takes those that the process inherited."""
     global _run
-    chosen = chosen or settings.from_environment() or Settings(folder=os.getcwd())
+    if _run is None and (missing := next((n for n in _NEEDED_LATER if not _is_there(n)), None)):
+        raise ModuleNotFoundError(f"No module named {missing!r}", name=missing)
+    given = chosen or settings.from_environment()
+    chosen = given or Settings(folder=os.getcwd())
     if _run is None:
         _run = Run(chosen)
+        _run.announcer.is_on_its_own = given is None
         _run.listen()
-        frameworks.install_all(_run)
-    else:
+        if _torch_version().startswith(("0.", "1.")):
+            sitecustomize.start()  # which gives it basic protection
+        else:
+            frameworks.install_all(_run)
+    elif given is not None:
+        if _run.announcer.is_on_its_own:  # `install()` takes over from `enable`
+            _run.announcer.is_on_its_own = False
+            _run.log.start_in(chosen.ledger)
         _run.configure(chosen)
-    if chosen.keep:
-        renames.watch(_run)
+
+
+def _is_there(name: str) -> bool:
+    return sys.modules.get(name) is not None or util.find_spec(name) is not None
+
+
+def _torch_version() -> str:
+    """Without importing it, which is left to the program."""
+    if "torch" in sys.modules:
+        return str(getattr(sys.modules["torch"], "__version__", ""))
+    from importlib import metadata  # slow to import
+
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("torch") or ""
+    return ""
 
 
 def _finish(owner_pid: int) -> None:

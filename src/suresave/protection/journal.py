@@ -23,7 +23,7 @@ from suresave.storage.targets import PathTarget
 
 _FIELDS = frozenset(
     {"version", "kind", "time", "pid", "path", "nbytes", "seconds", "cause", "flaw", "step"}
-    | {"fits", "free_bytes", "signal", "command", "folder", "release", "status"}
+    | {"fits", "free_bytes", "signal", "command", "folder", "release", "status", "source"}
 )
 # Only the run's own processes have a use for these.
 _BOOKKEEPING = frozenset({"log", "written", "buffered", "staging", "matched"})
@@ -56,8 +56,9 @@ def record(path: str, event: Event) -> None:
     if event.kind in _BOOKKEEPING:
         return
     data = {name: value for name, value in event.as_data().items() if name in _FIELDS}
-    if targets.is_url(str(data.get("path"))):  # which may hold a password or a signature
-        data["path"] = _HIDDEN
+    for name in ("path", "source"):
+        if targets.is_url(str(data.get(name))):  # which may hold a password or a signature
+            data[name] = _HIDDEN
     line = line_of(data)
     end = append(path, line, create=True)
     # Appends do not overlap, so just one of all the writers sees its own cross the limit.

@@ -23,7 +23,8 @@ Entry = dict[str, Any]
 _EVENTS = "events"
 _TALLY = "tally"
 _STOP = "stop"
-_PYTHON_MARKER = "python-"  # startup/sitecustomize.py leaves these
+# The files in startup/ leave these, with the path of a Python in each.
+_TORCH_MARKER, _UNPROTECTED_MARKER, _BASIC_MARKER = "torch", "python-", "basic-"
 # The temporary folder is often on the very disk that fills up.
 _RESERVED_BYTES = 256 << 10
 
@@ -43,13 +44,17 @@ def create_folder() -> str | None:
 
 class RunLog:
     def __init__(self, folder: str | None) -> None:
+        self.start_in(folder)
+        self._new_lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._new_lock)
+
+    def start_in(self, folder: str | None) -> None:
+        """Forgets what it has, and from now on is the log in that folder."""
         self._folder = folder
         self._events: list[Entry] = []
         self._read_bytes = 0
         self._own_tally = 0
-        self._new_lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._new_lock)
 
     def _new_lock(self) -> None:
         self.lock = threading.RLock()
@@ -96,12 +101,21 @@ class RunLog:
                 return not isinstance(error, FileExistsError)
         return True
 
+    def saw_torch(self) -> bool:
+        return bool(self._pythons(_TORCH_MARKER))
+
     def unprotected_pythons(self) -> list[str]:
+        return self._pythons(_UNPROTECTED_MARKER)
+
+    def basic_pythons(self) -> list[str]:
+        return self._pythons(_BASIC_MARKER)
+
+    def _pythons(self, marker: str) -> list[str]:
         try:
             names = os.listdir(self._folder) if self._folder else []
         except OSError:
             return []
-        return [os.fsdecode(self._read(name)) for name in names if name.startswith(_PYTHON_MARKER)]
+        return [os.fsdecode(self._read(name)) for name in sorted(names) if name.startswith(marker)]
 
     def remove(self) -> None:
         if self._folder is not None:

@@ -12,7 +12,7 @@ from suresave.storage import targets
 
 # Private: the launcher's way to talk to its children, not a way to configure anything.
 _VARIABLE = "SURESAVE_RUN"
-_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 DEFAULT_WAIT_SECONDS = 3600
 CHECKPOINT_FROM_BYTES = 1_000_000  # smaller files are protected alike, but pass without a word
@@ -47,12 +47,23 @@ class Settings:
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """The variables that put a child process under these settings."""
-        others = inherited.get("PYTHONPATH", "")
-        entries = [e for e in others.split(os.pathsep) if e != _STARTUP_FOLDER] if others else []
         return {
             _VARIABLE: json.dumps(asdict(self)),
-            "PYTHONPATH": os.pathsep.join([_STARTUP_FOLDER, *entries]),
+            "PYTHONPATH": os.pathsep.join([STARTUP_FOLDER, *_other_paths(inherited)]),
         }
+
+
+def outside_a_run(inherited: Mapping[str, str]) -> dict[str, str]:
+    """All variables for a child process that is to be under no settings."""
+    kept = {name: value for name, value in inherited.items() if name != _VARIABLE}
+    return kept | {"PYTHONPATH": os.pathsep.join(_other_paths(inherited))}
+
+
+def _other_paths(inherited: Mapping[str, str]) -> list[str]:
+    others = inherited.get("PYTHONPATH", "")
+    return (
+        [entry for entry in others.split(os.pathsep) if entry != STARTUP_FOLDER] if others else []
+    )
 
 
 def from_environment() -> Settings | None:

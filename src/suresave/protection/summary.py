@@ -1,17 +1,27 @@
 """A run's last words: what was protected, and what was not."""
 
 import os
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
 from suresave import events, phrasing
 from suresave.protection.keep.housekeeping import Housekeeper
 from suresave.protection.keep.names import read_name
 from suresave.protection.run_log import Entry, RunLog
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES
-from suresave.storage import failed_saves, folders
+from suresave.storage import failed_saves, folder_transaction, folders
 
 IN_MEMORY = "it went to a BytesIO, whose way to the disk suresave cannot see"
+
+_ATTEMPTS = frozenset({"saved", "failed", "paused", "unprotected", "buffered", "staging"})
+_OUT_OF_REACH = "in a Python that ignores PYTHONPATH, which `suresave enable --python PATH` reaches"
+_NOTHING_SAVED = (
+    "The run may have ended before its first save, or saved in a way that suresave does not know, "
+    f"or {_OUT_OF_REACH}."
+)
+_NO_TORCH = f"No Python was seen to import torch. The trainer may run {_OUT_OF_REACH}."
 
 
 def summarize(log: RunLog, idle_globs: list[str]) -> str:
@@ -33,19 +43,42 @@ def summarize(log: RunLog, idle_globs: list[str]) -> str:
         parts.append(f"--keep deleted {phrasing.count(len(steps), 'checkpoint')} ({freed})")
     lines = ["; ".join(parts) + "."]
     lines += [f"{_counted(saves, 'not protected')}: {flaw}." for flaw, saves in by_flaw.items()]
-    reasons = Counter(event["reason"] for event in log.of_kind("unprotected"))
-    reasons[IN_MEMORY] += unwritten_buffers(log)
-    for reason, times in (+reasons).items():
-        lines.append(f"{phrasing.count(times, 'large save')} passed through as before: {reason}.")
+    lines += _passed_through(log)
+    basic = log.basic_pythons()
+    lines += [f"{python} had basic protection only, for torch.save to a path." for python in basic]
     lines += [f"Nothing was protected in {python}." for python in log.unprotected_pythons()]
-    lines += [f"--keep {glob} matched no file that this run saved." for glob in idle_globs]
+    idle = "deleted nothing" if basic else "matched no file that this run saved"
+    lines += [f"--keep {glob} {idle}." for glob in idle_globs]
+    if _has_nothing_to_show(log):
+        lines.append(_NOTHING_SAVED if log.saw_torch() or "torch" in sys.modules else _NO_TORCH)
     return "\n".join(lines)
+
+
+def _passed_through(log: RunLog) -> Iterator[str]:
+    sizes: dict[str, list[int | None]] = defaultdict(list)
+    for event in log.of_kind("unprotected"):
+        sizes[event["reason"]].append(event.get("nbytes"))  # which earlier releases do not give
+    for nbytes in _unwritten_sizes(log).elements():
+        sizes[IN_MEMORY].append(nbytes)
+    for reason, each in sizes.items():
+        total = "" if None in each else f" ({phrasing.size(sum(filter(None, each)))})"
+        saves = phrasing.count(len(each), "large save")
+        yield f"{saves} passed through as before{total}: {reason}."
+
+
+def _has_nothing_to_show(log: RunLog) -> bool:
+    has_tried = any(event["kind"] in _ATTEMPTS for event in log.entries())
+    return not (has_tried or log.tallied() or log.unprotected_pythons())
 
 
 def unwritten_buffers(log: RunLog) -> int:
     """How many large archives were built in memory and did not come back through write_bytes."""
+    return _unwritten_sizes(log).total()
+
+
+def _unwritten_sizes(log: RunLog) -> Counter[int]:
     built = Counter(event["nbytes"] for event in log.of_kind("buffered"))
-    return (built - Counter(event["nbytes"] for event in log.of_kind("saved"))).total()
+    return built - Counter(event["nbytes"] for event in log.of_kind("saved"))
 
 
 def _checkpoints(events: list[Entry]) -> list[list[Entry]]:
@@ -92,6 +125,8 @@ def closing_words(log: RunLog, housekeeper: Housekeeper) -> str:
 def _unfinished_folders(log: RunLog) -> Iterator[str]:
     """Those that some rank was still writing into when the run ended."""
     for event in {event["path"]: event for event in log.of_kind("staging")}.values():
+        with suppress(OSError):  # the trainer may have died while it moved the files in
+            folder_transaction.finish_commits(os.path.dirname(event["path"]))
         if not folders.tree_bytes(event["path"]):
             continue
         if not event["has_failed"]:

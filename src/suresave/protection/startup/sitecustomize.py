@@ -1,54 +1,117 @@
-"""Starts every Python process under `suresave run`, and protects it once it imports torch.
+"""Waits for `import torch`, and then protects this Python as far as it can be.
 
-Any Python on the machine may run this, with or without suresave. So it uses only the standard
-library and old syntax, imports nothing until torch is there, and never raises.
+`suresave run` puts this file on PYTHONPATH, and `suresave enable` copies it into site-packages. Any
+Python on the machine may run it, with or without suresave. So it uses only the standard library and
+old syntax, imports nothing until torch is there, and never raises.
 """
 
 import os
 import sys
 
+_HERE = os.path.dirname(os.path.abspath(__file__))
 
-def _tell_once(problem, cure):
-    # type: (str, str) -> None
+# Once torch is there: "full", "basic" or "none", why it is no more, and how it can be.
+outcome = None  # type: tuple[str, str, str] | None
+
+
+def _is_first_in_run(name):
+    # type: (str) -> bool
+    """Leaves a file of that name in the run's folder, for the summary. False without a run."""
     import json
-    import zlib
 
     try:
         folder = json.loads(os.environ["SURESAVE_RUN"])["ledger"]
-        name = "python-%08x" % zlib.crc32(os.fsencode(sys.executable))
         with open(os.path.join(folder, name), "xb") as marker:
             marker.write(os.fsencode(sys.executable))
-    except FileExistsError:
-        return
+    except (FileExistsError, KeyError):
+        return False
     except Exception:
         pass
-    sys.stderr.write(
-        "suresave: saves are not protected in %s, as %s. To protect them, %s.\n"
-        % (sys.executable, problem, cure)
-    )
+    return True
 
 
 def _protect():
     # type: () -> None
-    version = str(getattr(sys.modules["torch"], "__version__", ""))
-    if version.startswith(("0.", "1.")):
-        _tell_once("its torch is %s" % version, "upgrade it to torch 2.0 or later")
-    elif sys.version_info[:2] < (3, 10):
-        _tell_once("it is Python %d.%d" % sys.version_info[:2], "use Python 3.10 or later")
+    import zlib
+
+    global outcome
+    _is_first_in_run("torch")
+    outcome = level, problem, cure = _start_the_best()
+    if level == "none" and _is_first_in_run(
+        "python-%08x" % zlib.crc32(os.fsencode(sys.executable))
+    ):
+        sys.stderr.write(
+            "suresave: saves are not protected in %s, as %s. To protect them, %s.\n"
+            % (sys.executable, problem, cure)
+        )
+
+
+def _start_the_best():
+    # type: () -> tuple[str, str, str]
+    import re
+
+    torch = sys.modules["torch"]
+    stock, version = getattr(torch, "save", None), str(getattr(torch, "__version__", ""))
+    release = tuple(int(number) for number in re.findall(r"\d+", version)[:2]) or (2, 0)
+    cure = "install suresave in a Python from 3.10 on, with torch 2.0 or later"
+    if sys.version_info[:2] < (3, 10):
+        problem = "it is Python %d.%d with torch %s" % (
+            sys.version_info[0],
+            sys.version_info[1],
+            version,
+        )
+    elif release < (2, 0):
+        problem = "its torch is %s" % version
     else:
         try:
             from suresave.integrations.installation import activate
 
             activate()
-        except ImportError as error:
-            missing = (error.name or "suresave").split(".")[0]
-            _tell_once("it lacks " + missing, "install suresave with that Python's pip")
+            return "full", "", ""
         except Exception as error:
-            _tell_once("suresave failed to start (%r)" % error, "install suresave there again")
+            missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
+            missing = "suresave" if missing == "suresave.integrations" else missing
+            if missing and "." not in missing:
+                problem, cure = "it lacks " + missing, "install suresave with that Python's pip"
+            else:
+                problem = "suresave failed to start (%r)" % error
+                cure = "install suresave there again"
+        if getattr(torch, "save", None) is not stock:  # it failed only after that
+            return "full", "", ""
+    if sys.version_info[:2] < (3, 8) or release < (1, 6):
+        return "none", problem, cure
+    try:
+        _start_basic(problem, cure)
+    except Exception as error:
+        return "none", "%s, and basic protection failed to start (%r)" % (problem, error), cure
+    return "basic", problem, cure
+
+
+def _start_basic(problem, cure):
+    # type: (str, str) -> None
+    from importlib import util
+
+    spec = util.spec_from_file_location(
+        "suresave_basic", os.path.join(_HERE, "basic_protection.py")
+    )
+    assert spec is not None and spec.loader is not None
+    module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.protect(sys.modules["torch"], problem, cure)
+
+
+def _try_to_protect():
+    # type: () -> None
+    try:  # noqa: SIM105
+        _protect()
+    except Exception:
+        pass
 
 
 class _TorchWatcher(object):
     """A finder that lets the others find torch, and adds a step to its loading."""
+
+    is_from_suresave = True
 
     def find_spec(self, name, path=None, target=None):  # type: ignore[no-untyped-def]
         if name != "torch" or getattr(self, "searching", False):
@@ -69,10 +132,7 @@ class _TorchWatcher(object):
             load(module)
             if module.__name__ == "torch" and self in sys.meta_path:
                 sys.meta_path.remove(self)
-                try:  # noqa: SIM105
-                    _protect()
-                except Exception:
-                    pass
+                _try_to_protect()
 
         try:
             load = spec.loader.exec_module
@@ -82,10 +142,19 @@ class _TorchWatcher(object):
         return spec
 
 
+def start():
+    # type: () -> None
+    """It takes the place of an earlier copy of this file, so a run's wins over that of `enable`."""
+    sys.meta_path[:] = [each for each in sys.meta_path if not hasattr(each, "is_from_suresave")]
+    if sys.modules.get("torch") is not None:
+        _try_to_protect()
+    else:
+        sys.meta_path.insert(0, _TorchWatcher())
+
+
 def _run_the_shadowed_one():
     # type: () -> None
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     this = sys.modules.pop("sitecustomize")
     try:
         import sitecustomize  # type: ignore[import-not-found,unused-ignore]  # noqa: F401
@@ -98,5 +167,7 @@ def _run_the_shadowed_one():
 
 if __name__ == "sitecustomize":
     if "SURESAVE_RUN" in os.environ and sys.version_info[0] >= 3:
-        sys.meta_path.insert(0, _TorchWatcher())
+        start()
     _run_the_shadowed_one()
+elif __name__ == "_suresave_enabled":
+    start()
