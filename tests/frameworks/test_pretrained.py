@@ -10,7 +10,8 @@ from tests import scenes
 
 pytestmark = pytest.mark.trainers
 
-SCENES = "killed", "files", "places", "working_directory", "shards_over_one_file", "pushed"
+AS_STOCK = "files", "places", "pushed", "deleted_first", "under_trainers", "beside_a_trainer"
+SCENES = "killed", "working_directory", "shards_over_one_file", *AS_STOCK
 ON_A_SMALL_DISK = "full_disk", "one_copy", "larger_than_the_disk"
 
 
@@ -20,10 +21,10 @@ def runs(request, tmp_path_factory):
     kinds = ["transformers", *(["diffusers", "pipeline", "peft"] * (environment == "current"))]
     with ExitStack() as stack:
 
-        def play(*more, **options):
+        def play(**options):
             home = tmp_path_factory.mktemp("pretrained")
             small = (f"{n}:{scenes.disk(stack, home / n, 8)}/model" for n in ON_A_SMALL_DISK)
-            names = (*SCENES, *small, "under_trainers", *more)
+            names = (*small, *SCENES)
             return scenes.play(environment, "pretrained", *names, cwd=home, **options)
 
         stock = play(protected=False)
@@ -45,7 +46,7 @@ def test_a_full_disk_leaves_the_old_model_and_names_the_cause(runs):
     assert not any(".suresave-" in path for path in errors)
 
 
-@pytest.mark.parametrize("name", ["files", "places", "pushed", "under_trainers"])
+@pytest.mark.parametrize("name", AS_STOCK)
 def test_the_result_is_that_of_a_stock_save(runs, name):
     ours, theirs = runs.protected[name], runs.stock[name]
     assert theirs.error is None, theirs.output
@@ -118,10 +119,12 @@ def test_a_pause_strict_and_the_summary(tmp_path, small_disk):
     assert f"6 saves protected ({megabytes:.1f} MB)" in played["full_at_the_index"].notices
 
 
-@pytest.mark.parametrize("environment", ["current", "previous"])
-def test_any_of_the_ranks_may_make_the_call(tmp_path, environment):
-    options = {"cwd": tmp_path, "protected": True, "ranks": 2}
-    scene = scenes.play(environment, "pretrained", "on_ranks", **options)["on_ranks"]
+def test_any_of_the_ranks_may_make_the_call(tmp_path):
+    options = {"cwd": tmp_path, "protected": True, "ranks": 2, "options": scenes.NO_WAIT}
+    with ExitStack() as stack:
+        scenes.disk(stack, tmp_path / "small", 8)
+        scene = scenes.play("current", "pretrained", "on_ranks", **options)["on_ranks"]
     assert scene.facts.pop("hidden") == []
-    assert list(scene.facts.values()) == [["new", True]] * (12 if environment == "current" else 3)
-    assert "A crash during" not in scene.notices
+    assert list(scene.facts.values()) == [["new", True]] * 14
+    assert scene.notices.count("A crash during") == 1
+    assert "there is no room for a copy for each" in scene.notices

@@ -28,7 +28,7 @@ class _Set(NamedTuple):
         return f"{self.stem}{self.variant}{self.suffix}"
 
     @property
-    def index(self) -> str:
+    def index_name(self) -> str:
         return f"{self.stem}{self.suffix}.index{self.variant}.json"
 
 
@@ -42,7 +42,7 @@ def superseded(new: Collection[str], old: Collection[str]) -> list[str]:
     for each in _sets(new):
         if each.stem == _DIFFUSERS:
             found.update(name for name in old if _sets([name]) == {each._replace(is_sharded=True)})
-            found.update({each.index}.intersection(() if each.is_sharded else old))
+            found.update({each.index_name}.intersection(() if each.is_sharded else old))
         else:
             shards = filter(_ANY_SHARD.fullmatch, old)
             found.update(name for name in shards if name.startswith(each.stem + each.variant))
@@ -65,7 +65,7 @@ def shadowing(new: Collection[str], old: Collection[str]) -> list[str]:
     for each in _sets(new):
         if each.suffix == ".bin":
             safe = each._replace(stem=each.stem.removeprefix("pytorch_"), suffix=".safetensors")
-            found.update({safe.whole, safe.index}.intersection(old))
+            found.update({safe.whole, safe.index_name}.intersection(old))
     return sorted(found.difference(new))
 
 

@@ -1,5 +1,6 @@
 """Has a trainer write a checkpoint folder under a hidden name, and commits it for all ranks."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -48,6 +49,13 @@ def homes_of(folder: str) -> tuple[str, list[str]]:
     is_plain = os.path.basename(tidy) not in (os.curdir, os.pardir) and not os.path.islink(tidy)
     target = tidy if is_plain and os.pardir not in Path(folder).parts else os.path.realpath(folder)
     return target, [os.path.dirname(target) or os.curdir, target]
+
+
+def with_its_own_folder(run: Run) -> Run:
+    """The same run, for a folder that may be unfinished at the same time as another."""
+    twin = copy.copy(run)
+    twin.staged, twin.pending_flaw = None, ""
+    return twin
 
 
 def finish_commits(folder: str) -> None:
@@ -135,9 +143,8 @@ def _create(
             raise
         except OSError as error:
             reason = f"no folder can be renamed into its place ({error.strerror})"
-    run.warn_of_risk(
-        str(reason), f"{target} is written file by file", "leaves that folder incomplete"
-    )
+    loss = "leaves old and new files mixed" if replaced else "leaves that folder incomplete"
+    run.warn_of_risk(str(reason), f"{target} is written file by file", loss)
     if replaced and run.staged is not None and run.staged.is_counted:
         run.make_rescue_copy(target, replaced)
     return None

@@ -73,7 +73,6 @@ class _Save:
 
 
 _current: ContextVar[_Save | None] = ContextVar("pretrained_save", default=None)
-_unfinished: list[Staged] = []
 
 
 def save(run: Run, call: Call, contents: Contents) -> Any:
@@ -81,15 +80,13 @@ def save(run: Run, call: Call, contents: Contents) -> Any:
     folder = os.fspath(given) if targets.is_path(given) else None
     if not (contents.writes and isinstance(folder, str) and _can_be_a_folder(folder)):
         return call.proceed()  # the library has its own words for that
+    run = file_saves.own_run.get(run)
     outer, real = run.staged, targets.real_path(folder)
     is_in_place = outer is not None and not outer.folder and outer.holds(os.path.join(real, ""))
     if is_in_place or os.sep + temporary_files.PREFIX in real:  # a part of a larger save
         return _write(run, call, contents, folder)
     target, homes = folder_saves.homes_of(folder)
-    if elsewhere := _part_elsewhere(target, contents):
-        run.warn_of_replacing(folder, f"{elsewhere} leads to another place")
-        return call.proceed()
-    with AfterCommit(), _own_books(run) as files:
+    with AfterCommit(), _apart(run) as run, run.saving_a_folder() as files:
         if _leaves_it_to_a_peer(call, target, homes):
             return _write_and_drop(run, call, contents, files, target)
         with _putting_off(call, folder):
@@ -140,7 +137,10 @@ def _write_and_commit(
     old_bytes = sum(folders.tree_bytes(os.path.join(target, name)) for name in old)
     new_bytes = _weight_bytes(call, contents)
     is_tight = bool(old) and not _fits(target, new_bytes or old_bytes)
-    why = _why_in_place(call, target, homes, new_bytes or old_bytes, is_tight)
+    if elsewhere := _part_elsewhere(target, contents):
+        why: str | None = f"{elsewhere} leads to another place"
+    else:
+        why = _why_in_place(call, target, homes, new_bytes or old_bytes, is_tight)
     at_risk = _top_names(target, contents, old) if why else []
     with folder_saves.staged(run, target, homes, 1, replaced=at_risk, why_unstaged=why) as new:
         if not files.folder:
@@ -364,10 +364,11 @@ def _weight_bytes(call: Call, contents: Contents) -> int:
     """At least so many will be written. 0 if that is not known."""
     if contents.is_adapter:
         return 0
-    state = call.get("state_dict")
-    parameters = (each for model in contents.models for each in model.parameters())
-    tensors = filter(torch.is_tensor, state.values()) if isinstance(state, Mapping) else parameters
-    return walking.tensor_bytes(list({walking.data_identity(t): t for t in tensors}.values()))
+    if isinstance(state := call.get("state_dict"), Mapping):
+        tensors = filter(torch.is_tensor, state.values())
+        untied = {(walking.data_identity(each), each.storage_offset()): each for each in tensors}
+        return walking.tensor_bytes(list(untied.values()))
+    return walking.tensor_bytes([list(model.parameters()) for model in contents.models])
 
 
 def _fits(target: str, nbytes: int) -> bool:
@@ -408,26 +409,20 @@ def _more_arguments(call: Call) -> dict[str, Any]:
 
 
 @contextmanager
-def _own_books(run: Run) -> Iterator[Staged]:
-    """A hook or a thread may save a model elsewhere while another folder is being saved."""
-    outer, run.staged = run.staged, None
-    is_ours = any(each is outer for each in _unfinished)
+def _apart(run: Run) -> Iterator[Run]:
+    """A hook or a thread may save a model while a trainer is saving another folder."""
+    token = file_saves.own_run.set(twin := folder_saves.with_its_own_folder(run))
     try:
-        with run.saving_a_folder() as files:
-            _unfinished.append(files)
-            try:
-                yield files
-            finally:
-                _unfinished[:] = [each for each in _unfinished if each is not files]
+        yield twin
     finally:
-        if not is_ours or any(each is outer for each in _unfinished):
-            run.staged = outer
+        file_saves.own_run.reset(token)
 
 
 @contextmanager
 def _putting_off(call: Call, folder: str) -> Iterator[None]:
     """What the call does with the finished folder waits for the commit."""
-    saver, names, before = call["self"], [_BARRIER] * (coordinator.world_size() > 1), {}
+    saver, names = call["self"], [_BARRIER] * (coordinator.world_size() > 1)
+    before: dict[str, float] = {}
 
     def later(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         if args and isinstance(args[0], str):  # the folder to upload

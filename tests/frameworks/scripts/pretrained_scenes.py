@@ -10,6 +10,8 @@ import os
 import shutil
 import signal
 import tempfile
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -139,6 +141,10 @@ def listing(folder):
         for path in files
         if ".suresave-" not in str(path) and "failed-save" not in str(path)
     }
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
 def after_first_file(action):
@@ -384,7 +390,7 @@ def full_at_the_index(folder):
 def twice(folder):
     for value in (1, 2):
         save("pipeline", value, folder)
-    scenes.report(size=sum(p.stat().st_size for p in Path(folder).rglob("*") if p.is_file()))
+    scenes.report(size=size_of(folder))
 
 
 def under_trainers(folder):
@@ -406,6 +412,40 @@ def under_trainers(folder):
     scenes.report(hidden=glob.glob(f"{folder}/**/.suresave*", recursive=True))
 
 
+def beside_a_trainer(folder):
+    """A thread begins its save before the Trainer's, and ends it in the middle of that."""
+    import hf_scenes
+
+    model, has_begun, may_end = language_model(2), threading.Event(), threading.Event()
+    state = model.state_dict()
+    model.state_dict = lambda: (has_begun.set(), may_end.wait(), state)[-1]
+    thread = threading.Thread(target=model.save_pretrained, args=[f"{folder}/export"])
+
+    def let_it_end():
+        may_end.set()
+        thread.join()
+
+    thread.start()
+    has_begun.wait()
+    hf_scenes.trainer_for(
+        folder, max_steps=4, step=4, action=let_it_end, save_total_limit=1
+    ).train()
+    scenes.report(
+        names=sorted(os.listdir(folder)), model=loaded("transformers", f"{folder}/export")
+    )
+
+
+def deleted_first(folder):
+    for name, delete in (
+        ("tree", shutil.rmtree),
+        ("files", lambda path: [os.remove(each) for each in glob.glob(f"{path}/model*")]),
+    ):
+        save("transformers", 1, path := f"{folder}/{name}")
+        delete(path)
+        save("transformers", 2, path)
+        scenes.report(**{name: [loaded("transformers", path), listing(path)]})
+
+
 def on_ranks(folder):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -423,6 +463,23 @@ def on_ranks(folder):
         work(kind, path)
         dist.barrier()
         scenes.report(**{f"{way} {kind}": [loaded(kind, path), has_others(path)]})
+    crowded = os.path.abspath("small/model")  # on a disk with room for two copies, but not three
+    for name, options in (("flagged", {"is_main_process": rank == 0}), ("by_all", {})):
+        if rank == 0:
+            Path("small/filler").unlink(missing_ok=True)
+            save("diffusers", 1, crowded)
+            add_others(crowded)
+            scenes.fill_disk(crowded, leaving_bytes=int(1.7 * size_of(crowded)))
+        dist.barrier()
+        model = denoiser(2)
+        state = model.state_dict()
+        if rank:
+            while not glob.glob("small/.suresave-*.staged"):
+                time.sleep(0.01)
+        model.state_dict = lambda state=state: (dist.barrier(), state)[-1]  # as under FSDP
+        model.save_pretrained(crowded, max_shard_size="100KB", **options)
+        dist.barrier()
+        scenes.report(**{f"crowded {name}": [loaded("diffusers", crowded), has_others(crowded)]})
     if rank == 1:
         save("transformers", 2, f"{folder}/by_rank_1")
     dist.barrier()
