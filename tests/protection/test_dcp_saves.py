@@ -37,6 +37,16 @@ def _ledgers_go_with_the_test(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("temp")))
 
 
+@pytest.fixture(autouse=True)
+def _each_rank_saves_its_own_tensors(monkeypatch):
+    """torch 2.0 takes plain tensors from the coordinator alone."""
+    if not hasattr(dcp, "async_save"):
+        stock = dcp.DefaultSavePlanner.set_up_planner
+        monkeypatch.setattr(
+            dcp.DefaultSavePlanner, "set_up_planner", lambda self, own, _: stock(self, own, True)
+        )
+
+
 class Heard(list):
     def of(self, kind):
         return [event for event in self if event.kind == kind]
@@ -98,9 +108,6 @@ class Trap:
 
     def __init__(self, action):
         self.action = action
-
-    def __deepcopy__(self, memo):
-        return self
 
     def __reduce__(self):
         self.action()
@@ -197,6 +204,31 @@ def test_a_full_disk_fails_all_ranks_and_costs_only_stock_its_checkpoint(small_d
         assert reports + reports_too == 1
 
 
+@pytest.mark.slow
+def test_one_process_under_the_command_saves_and_loads_again(tmp_path):
+    """What Windows can run of all this."""
+    source = """
+        import os, warnings, torch, torch.distributed.checkpoint as dcp
+        warnings.simplefilter("ignore")
+        os.makedirs("out/last")
+        open("out/last/notes.txt", "w").close()
+        for value in (1.0, 2.0):
+            state = {"w": torch.full((300_000,), value), "step": value}
+            dcp.save_state_dict(state, dcp.FileSystemWriter("out/last"), no_dist=True)
+        loaded = {"w": torch.zeros(300_000), "step": 0}
+        dcp.load_state_dict(loaded, dcp.FileSystemReader("out/last"), no_dist=True)
+        print(loaded["w"].unique().item(), loaded["step"], *sorted(os.listdir("out/last")))
+        if hasattr(dcp, "async_save"):  # the program ends without waiting for it
+            dcp.async_save({"w": torch.ones(5_000_000)}, checkpoint_id="out/new")
+    """
+    result = rigs.run_protected(tmp_path, source)
+    assert result.stdout.split() == ["2.0", "2.0", *FILES[:2], "notes.txt"]
+    assert "protected out" in result.stderr and "passed through" not in result.stderr
+    if hasattr(dcp, "async_save"):
+        assert load({"w": torch.zeros(5_000_000)}, tmp_path / "out/new")["w"].all()
+    assert {*os.listdir(tmp_path / "out")} <= {"last", "new"}
+
+
 def test_a_full_disk_pauses_the_ranks_until_there_is_room(small_disk):
     disk = small_disk(5)
     filler = rigs.fill(disk, leaving_bytes=MB * 3 // 2)  # for one rank
@@ -243,6 +275,7 @@ class Halving(dcp.DefaultSavePlanner):
 
 
 @rigs.linux_only
+@pytest.mark.slow
 @pytest.mark.parametrize("planner", [dcp.DefaultSavePlanner, Halving])
 def test_memory_stays_flat_with_views_and_with_a_planner_that_makes_copies(tmp_path, planner):
     def views(whole):
@@ -265,6 +298,18 @@ def test_memory_stays_flat_with_views_and_with_a_planner_that_makes_copies(tmp_p
     assert added < 64 << 20
 
 
+def test_a_planner_may_hand_out_one_buffer_again_and_again(tmp_path):
+    class Reusing(dcp.DefaultSavePlanner):
+        buffer = torch.zeros(5)
+
+        def resolve_data(self, item):
+            return self.buffer.copy_(super().resolve_data(item))
+
+    saved = {"a": torch.ones(5), "b": torch.arange(5.0)}
+    rigs.in_child(lambda: (protect(strict=True), save(saved, tmp_path, planner=Reusing()))[1])
+    assert repr(load({"a": torch.zeros(5), "b": torch.zeros(5)}, tmp_path)) == repr(saved)
+
+
 @pytest.mark.parametrize("options", [{}, {"thread_count": 3}, {"single_file_per_rank": False}])
 def test_odd_values_and_a_writers_options_give_stocks_files_and_values(tmp_path, options):
     def odd(scale):
@@ -273,6 +318,8 @@ def test_odd_values_and_a_writers_options_give_stocks_files_and_values(tmp_path,
             "column": table[:, 3], "row": table[5], "turned": table.clone().t(),
             "empty": torch.zeros(0, 3), "scalar": torch.tensor(3 * scale), "text": "x" * scale,
             "nested": {"half": table[7].bfloat16(), "list": [scale, table[9] > 0]},
+            "complex": torch.complex(table[2], table[3]).conj()[:9],
+            "repeated": torch.ones(1).expand(7) if scale else torch.zeros(7),
             "parameter": torch.nn.Parameter(table[1].clone()),
         }  # fmt: skip
 
@@ -290,6 +337,7 @@ def test_odd_values_and_a_writers_options_give_stocks_files_and_values(tmp_path,
 
 
 @is_recent
+@pytest.mark.slow
 def test_fsdp_with_a_caching_planner_resumes_and_has_stocks_metadata(tmp_path):
     import torch.distributed.fsdp
 
@@ -312,7 +360,7 @@ def test_fsdp_with_a_caching_planner_resumes_and_has_stocks_metadata(tmp_path):
     assert metadata.version == save(state(1), tmp_path / "stock").version
 
 
-@has_save
+@is_recent
 def test_a_group_without_rank_0_saves_by_itself(tmp_path):
     def work(rank):
         heard, group = protect(strict=True), dist.new_group([1, 2])
@@ -328,13 +376,14 @@ def test_a_group_without_rank_0_saves_by_itself(tmp_path):
 def test_other_saves_go_on_beside_an_async_save(tmp_path):
     def work(rank):
         heard, has_begun, may_end = protect(strict=True), threading.Event(), threading.Event()
-        trap = Trap(lambda: (has_begun.set(), may_end.wait()))
-        slow = {**state(1, [rank]), f"trap{rank}": trap}
-        planner = dcp.DefaultSavePlanner()
-        planner.set_up_planner = lambda *a, up=planner.set_up_planner, **k: (
-            up(*a, **k), planner.state_dict.update({f"trap{rank}": slow[f"trap{rank}"]}),
-        )  # fmt: skip
-        options = {"planner": planner, "process_group": dist.new_group()}
+
+        class Waiting(dcp.DefaultSavePlanner):
+            def resolve_data(self, item):
+                has_begun.set()
+                may_end.wait()
+                return super().resolve_data(item)
+
+        options = {"planner": Waiting(), "process_group": dist.new_group()}
         pending = dcp.async_save(state(1, [rank]), checkpoint_id=tmp_path / "slow", **options)
         has_begun.wait()
         with folder_saves.staged(installation._run, str(tmp_path / "a"), [str(tmp_path)], 2) as new:
@@ -442,6 +491,7 @@ def test_another_writer_is_named_first_with_the_whole_size_or_refused_on_all(tmp
 
 
 @is_recent
+@pytest.mark.slow
 def test_each_way_that_is_left_to_dcp_has_its_reason(tmp_path):
     from torch.distributed.checkpoint._extension import StreamTransformExtension
     from torch.distributed.checkpoint.filesystem import SerializationFormat

@@ -42,8 +42,8 @@ _RESOLVING = ("resolve_data", "lookup_object", "transform_object")
 Batch = list[tuple[WriteItem, Any]]
 
 
-def file_name(rank: int, number: int = 0) -> str:
-    return f"__{rank}_{number}.distcp"
+def file_name(rank: int) -> str:
+    return f"__{rank}_0.distcp"
 
 
 def result(item: WriteItem, name: str, offset: int, nbytes: int) -> WriteResult:
@@ -89,7 +89,10 @@ class ShardWriter(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return [replace(plan, storage_data=address(rank)) for rank, plan in enumerate(plans)]
+        return [
+            replace(plan, storage_data=SimpleNamespace(prefix=f"__{rank}_"))
+            for rank, plan in enumerate(plans)
+        ]
 
     @signals.transparent
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -173,11 +176,6 @@ class ShardWriter(StorageWriter):
         return prepared, [result(item, name, start + at, size) for (item, _), (at, size) in pairs]
 
 
-def address(rank: int, **more: object) -> SimpleNamespace:
-    """A plan's `storage_data`. DCP's own writer takes it too, on a rank without suresave."""
-    return SimpleNamespace(prefix=f"__{rank}_", **more)
-
-
 def finished(results: list[WriteResult]) -> Future[list[WriteResult]]:
     future: Future[list[WriteResult]] = Future()
     future.set_result(results)
@@ -196,24 +194,34 @@ def _batches(items: Sequence[WriteItem], planner: SavePlanner) -> Iterator[Batch
         if held > _HELD_BYTES:
             yield batch
             batch, held = [], 0
-        value: Any = planner.resolve_data(item)
-        if isinstance(value, io.BytesIO):
-            value = memoryview(value.getvalue())
-            held += len(value)
-        elif not _can_be_streamed(value):
-            value = value.detach().to("cpu", copy=True)
-            held += item_bytes(item)
-        elif not gives_views:
-            held += item_bytes(item)
+        value, held_bytes = _resolve(item, planner, gives_views)
         batch.append((item, value))
+        held += held_bytes
+        del value  # or it would outlive its batch
     yield batch
 
 
+def _resolve(item: WriteItem, planner: SavePlanner, gives_views: bool) -> tuple[Any, int]:
+    """The value to lay out, and the memory that holding it may cost."""
+    value = planner.resolve_data(item)
+    if isinstance(value, io.BytesIO):
+        return memoryview(data := value.getvalue()), len(data)
+    tensor, nbytes = value.detach(), item_bytes(item)
+    if not _can_be_streamed(tensor):
+        tensor = tensor.cpu()
+        return tensor.clone() if tensor.untyped_storage().nbytes() != nbytes else tensor, nbytes
+    if gives_views:
+        return tensor, 0
+    # The planner may use its buffer again. A large one is written before it is asked for more.
+    return tensor if nbytes > _HELD_BYTES else tensor.to("cpu", copy=True), nbytes
+
+
 def _can_be_streamed(tensor: torch.Tensor) -> bool:
-    """False for what would drag other values into the file, or is best left to its own `to`."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+    """False for what would drag other values into the file, or is best left to its own code."""
+    if type(tensor) is not torch.Tensor or not (tensor.is_cpu or tensor.is_cuda):
         return False
-    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+    if tensor.layout is not torch.strided or tensor.is_quantized:
         return False
     nbytes = tensor.numel() * tensor.element_size()
-    return tensor.is_contiguous() or tensor.untyped_storage().nbytes() <= nbytes
+    is_dense = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return is_dense or tensor.untyped_storage().nbytes() <= nbytes

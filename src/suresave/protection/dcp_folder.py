@@ -16,6 +16,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
@@ -108,6 +109,7 @@ class FolderWriter(ShardWriter):
         self._is_nested = dcp_saves.is_nested(run, folder)
         self._run = run if self._is_nested else _with_its_own_folder(run)
         self._files: Staged | None = None  # on the coordinator
+        # Its answer: "is_stock", or the "hidden" folder and its "home", or to write in place.
         self._order: dict[str, Any] = {}
 
     def storage_meta(self) -> Any:
@@ -123,7 +125,7 @@ class FolderWriter(ShardWriter):
         # For its answer to overwrite=False. It would also make a folder, which a kill leaves empty.
         if os.path.lexists(self.folder):
             self._theirs.prepare_local_plan(plan)
-        return replace(plan, storage_data=dcp_writer.address(self._rank, has_suresave=True))
+        return _with_note(plan, self._rank, has_suresave=True)
 
     @signals.transparent
     def planned(self, marks: list[Any], metadata: Metadata) -> None:
@@ -136,10 +138,8 @@ class FolderWriter(ShardWriter):
             self._stage(metadata)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return [
-            replace(plan, storage_data=dcp_writer.address(rank, order=self._order))
-            for rank, plan in enumerate(plans)
-        ]
+        plans = self._theirs.prepare_global_plan(plans)
+        return [_with_note(plan, rank, order=self._order) for rank, plan in enumerate(plans)]
 
     def write_data(self, plan: SavePlan, relay: Any) -> Future[list[WriteResult]]:
         order = getattr(self.answer, "order", None)
@@ -154,7 +154,7 @@ class FolderWriter(ShardWriter):
         if "hidden" in order:
             hidden = os.path.join(self._homes[order["home"]], order["hidden"])
             staged = os.path.join(hidden, os.path.relpath(self._target, os.path.dirname(hidden)))
-            is_apart = not os.path.isdir(staged)
+            is_apart = self._files is None and not os.path.isdir(staged)
             if not is_apart:
                 self.folder = os.path.normpath(staged)
             elif self._has_earlier_files(plan):
@@ -235,6 +235,12 @@ class FolderWriter(ShardWriter):
                 f"more.\nNothing was overwritten. Keep a cleaner or a sync client away from "
                 f"{temporary_files.PREFIX}* folders there.",
             )
+
+
+def _with_note(plan: SavePlan, rank: int, **note: object) -> SavePlan:
+    """As plain data, in which DCP's own writer still finds the prefix for its files' names."""
+    prefix = getattr(plan.storage_data, "prefix", f"__{rank}_")
+    return replace(plan, storage_data=SimpleNamespace(prefix=prefix, **note))
 
 
 def _with_its_own_folder(run: Run) -> Run:
