@@ -350,15 +350,15 @@ def saves_torchscript():
         torch.jit.save(module, buffer := io.BytesIO())
         with open("d.pt", "wb") as file:
             torch.jit.save(module, file)
-        notes = {"note": ""}
-        for name in ("a.pt", "b.pt", "c.pt", "d.pt"):
-            print(torch.jit.load(name, _extra_files=notes)(torch.ones(2)), notes)
-            os.remove(name)
         print(buffer.tell() > 0, _raised(torch.jit.save, torch.nn.Linear(2, 2), "e.pt"))
         try:
             module.save("missing/a.pt")
         except RuntimeError:
             print("no folder")
+        notes = {"note": ""}
+        for name in ("a.pt", "b.pt", "c.pt", "d.pt"):
+            print(torch.jit.load(name, _extra_files=notes)(torch.ones(2)), notes)
+            os.remove(name)
 
 
 PROGRAMS = {

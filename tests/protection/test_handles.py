@@ -1,9 +1,12 @@
 """A checkpoint that a program opens for writing. `tests/differential` has what is as in stock."""
 
 import contextlib
+import gc
 import os
 import pickle
+import shutil
 import signal
+import subprocess
 import threading
 import zipfile
 
@@ -12,6 +15,7 @@ import pytest
 import torch
 
 from suresave.protection import handles, pending
+from suresave.storage import sibling
 from tests import rigs
 from tests.states import value_in, weights
 from tests.storage.protected import protected
@@ -153,11 +157,23 @@ def test_a_failed_write_that_is_swallowed_leaves_the_old_file(small_disk):
     assert (value_in(path), os.listdir(path.parent)) == (1, ["last.pt"])
 
 
+def test_a_handle_that_failed_and_was_never_closed_gives_its_room_back(small_disk):
+    disk = small_disk(3)
+
+    def program():
+        gc.disable()
+        with contextlib.suppress(OSError):
+            pickle.dump([os.urandom(99_999) for _ in range(50)], (disk / "model.pkl").open("wb"))
+        return shutil.disk_usage(disk).used
+
+    assert protected(program)[0] == 0
+
+
 def test_without_another_disk_a_stream_takes_the_old_files_room_after_a_warning(small_disk):
     (path := small_disk(6) / "model.pkl").write_bytes(pickle.dumps(bytes(4 * rigs.MB)))
 
     def program():
-        handles._spare_folders = tuple
+        sibling._spare_folders = tuple
         with open(path, "wb") as file:
             pickle.dump(b"2" * 4 * rigs.MB, file)
 
@@ -235,11 +251,11 @@ def test_a_file_that_is_mounted_into_a_container_is_overwritten_at_the_close(old
             torch.save(weights(2, 2), file)
             assert on_disk(old) == 1
 
-    rigs.subprocess.run(["mount", "--bind", old, mounted], check=True)
+    subprocess.run(["mount", "--bind", old, mounted], check=True)
     try:
         _, said = protected(program)
     finally:
-        rigs.subprocess.run(["umount", "--lazy", mounted], check=True)
+        subprocess.run(["umount", "--lazy", mounted], check=True)
     assert (value_in(old), sorted(os.listdir(tmp_path))) == (2, ["last.pt", "mounted.pt"])
     assert "will be overwritten in place" in said
 

@@ -1,8 +1,8 @@
 """Each way of saving, killed in mid-save and on a full disk: stock loses the checkpoint."""
 
+import faulthandler
 import os
 import signal
-import sys
 
 import pytest
 import torch
@@ -64,7 +64,7 @@ def test_a_kill_leaves_the_old_checkpoint(name, saver, tmp_path):
 @EACH
 def test_a_full_disk_keeps_the_old_checkpoint_and_names_the_cause(name, saver, small_disk):
     def fails(save):
-        sys.stderr = sys.__stderr__ = open(os.devnull, "w")  # noqa: SIM115
+        faulthandler.disable()  # TorchScript aborts
         save()
 
     saver(disk := small_disk(5), 2, 1)()

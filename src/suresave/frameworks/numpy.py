@@ -15,13 +15,12 @@ def _patch(module: ModuleType, run: Run) -> list[Hook]:
     @functools.wraps(stock)
     def write_array(fp: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
         if (handle := opening.handle_under(fp, depth=0)) is not None:
-            handle.reserve(array.nbytes + _HEADER_BYTES)
+            handle.reserve(array.nbytes)
+            fp = opening.WithoutDescriptor(fp)
         return stock(fp, array, *args, **kwargs)
 
     hooking.rebind(stock, write_array)
     return []
 
-
-_HEADER_BYTES = 4096
 
 ADAPTER = Adapter({"numpy.lib.format": _patch})

@@ -121,6 +121,7 @@ def note_saved(path: str) -> None:
         with pending.own_calls():
             for each in waiting:
                 each.has_successor |= _series_of(each.path, loosely=True) == family
+                each.is_timed |= os.path.dirname(each.path) == os.path.dirname(path)
             # `G_100.pth` is of use only with `D_100.pth`.
             if all(each.has_successor for each in waiting if each.is_timed):
                 for each in filter(lambda each: each.has_successor, waiting):
@@ -188,7 +189,7 @@ def give_way_to(run: Run, file: Any) -> None:
             make_room(run, shown, fd, memoryview(data).nbytes)
         return attempt(data)
 
-    raw.write = write  # type: ignore[method-assign]
+    raw.write = write
 
 
 def _waiting() -> list[_Deletion]:

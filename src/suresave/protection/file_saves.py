@@ -137,7 +137,7 @@ def _to_a_handle(run: Run, save: Save, handle: "Handle") -> Any:
             with suppress(Unprotectable):
                 return _write(run, save, handle)
             handle.reserve(save.size())
-        result = save.stock(save.target)
+        result = save.stock(opening.WithoutDescriptor(save.target) if is_direct else save.target)
     if is_direct or handle.traits is None:
         examination = _examine(run, save.state, save.size(), None)
         _warn_if_not_finite(run, handle.target.shown, examination)

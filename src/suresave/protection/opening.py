@@ -27,6 +27,7 @@ _NEAREST_CALLERS = 8
 _LEFT_ALONE = ("suresave.", "torch.distributed.checkpoint")
 _COPIERS = {("shutil", "copyfile"), ("tarfile", "makefile"), ("zipfile", "_extract_member")}
 _DEEPEST_WRAPPING = 4
+_USED_BY_WRITERS = ("write", "flush", "seek", "tell", "writable", "seekable")
 
 
 class FileIO(io.FileIO):
@@ -53,6 +54,16 @@ class FileIO(io.FileIO):
 
 
 FileIO.__module__ = io.FileIO.__module__
+
+
+class WithoutDescriptor(io.RawIOBase):
+    """For C code, which would write to the descriptor itself, and so not pause."""
+
+    def __init__(self, file: Any) -> None:
+        vars(self).update({name: getattr(file, name) for name in _USED_BY_WRITERS})
+
+    def close(self) -> None:
+        """The file is the program's."""
 
 
 def hook_for(run: Run, stock: Callable[..., Any]) -> Callable[..., Any]:
