@@ -134,15 +134,15 @@ def test_a_save_on_ranks_is_one_save_of_its_whole_size_and_spares_other_files(tm
     assert verify_shards(str(folder)).status == "ok"
 
 
-def killed_in_a_save(folder, protected, before, more=dict):
+def killed_in_a_save(folder, protected, before, more=dict, count=2):
     def job():
         dist.init_process_group("gloo")
         if protected:
             protect()
         before()
-        save({**state(2, [dist.get_rank()]), **more()}, folder)
+        save({**state(2, range(dist.get_rank(), 2, count)), **more()}, folder)
 
-    return forked_ranks.on_ranks(job) != [0, 0]
+    return any(forked_ranks.on_ranks(job, count=count))
 
 
 @rigs.posix_only
@@ -175,7 +175,8 @@ def test_a_kill_at_any_moment_leaves_the_old_folder_or_the_new(tmp_path, case):
             if dist.get_rank() == 0:
                 forked_ranks.kill_all_at_change(number, home)
 
-        if not killed_in_a_save(home / "last", True, arm):
+        # The long part, the commit over an old folder, is the coordinator's alone.
+        if not killed_in_a_save(home / "last", True, arm, count=2 if case == "new" else 1):
             break
         if case == "moved in":
             outcomes.append(rigs.in_child(lambda: (protect(), values_in(home / "last"))[1]))
@@ -361,6 +362,7 @@ def test_fsdp_with_a_caching_planner_resumes_and_has_stocks_metadata(tmp_path):
 
 
 @is_recent
+@pytest.mark.slow
 def test_a_group_without_rank_0_saves_by_itself(tmp_path):
     def work(rank):
         heard, group = protect(strict=True), dist.new_group([1, 2])
@@ -439,6 +441,7 @@ def test_async_save_in_a_process_of_its_own(tmp_path):
     assert said[1:] == ["suresave: 2 saves protected (4.0 MB)."]
 
 
+@pytest.mark.slow
 def test_ranks_with_a_folder_each_are_warned_before_an_overwrite(tmp_path):
     def work(rank):
         heard = protect()
@@ -456,6 +459,7 @@ def test_ranks_with_a_folder_each_are_warned_before_an_overwrite(tmp_path):
     assert values_in(tmp_path / "node0/last") == {2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protected_rank", [0, 1])
 def test_with_a_rank_that_lacks_suresave_it_saves_as_stock_and_says_so(tmp_path, protected_rank):
     def work(rank):
@@ -493,6 +497,7 @@ def test_another_writer_is_named_first_with_the_whole_size_or_refused_on_all(tmp
 @is_recent
 @pytest.mark.slow
 def test_each_way_that_is_left_to_dcp_has_its_reason(tmp_path):
+    from torch.distributed._shard import sharded_tensor, sharding_spec
     from torch.distributed.checkpoint._extension import StreamTransformExtension
     from torch.distributed.checkpoint.filesystem import SerializationFormat
 
@@ -502,7 +507,9 @@ def test_each_way_that_is_left_to_dcp_has_its_reason(tmp_path):
 
     def work(rank):
         heard = protect()
-        dcp.save(state(1, [rank]), checkpoint_id=tmp_path / "a", use_collectives=False)
+        halves = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+        sharded = {"w": sharded_tensor.ones(halves, MB)}
+        dcp.save(sharded, checkpoint_id=tmp_path / "a", use_collectives=False)
         if rank == 0:
             dcp.save(state(1), checkpoint_id="memory://last", no_dist=True)
         for writer in (
@@ -518,7 +525,7 @@ def test_each_way_that_is_left_to_dcp_has_its_reason(tmp_path):
 
     assert jobs.run_ranks(2, work) == [
         [
-            ("with use_collectives=False the ranks cannot agree on one outcome", 1),
+            ("with use_collectives=False the ranks cannot agree on one outcome", 4),
             ("its target is a URL", 1),
             ("DCP's writer was given extensions", 2),
             ("DCP's writer was told to write safetensors", 2),
@@ -527,6 +534,16 @@ def test_each_way_that_is_left_to_dcp_has_its_reason(tmp_path):
         [],
     ]
     assert not (tmp_path / "d").exists()
+
+
+def test_a_writer_that_the_program_has_patched_does_its_own_work(tmp_path):
+    def work():
+        heard, calls, stock = protect(), [], dcp.FileSystemWriter.finish
+        dcp.FileSystemWriter.finish = lambda *given, **named: calls.append(stock(*given, **named))
+        save(state(1), tmp_path)
+        return len(calls), heard.of("unprotected")[0].details["reason"]
+
+    assert rigs.in_child(work) == (1, "the program has replaced a part of DCP's FileSystemWriter")
 
 
 def test_a_format_of_a_later_torch_is_left_to_it(tmp_path):

@@ -1,5 +1,6 @@
 """Lays out a file of DCP's items. As in DCP's own files, each is a small torch archive."""
 
+import math
 import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +19,11 @@ from suresave.tensors.tracing import Unsaveable
 Place = tuple[int, int]  # an item's offset and size
 
 _HOUSEKEEPING = {"byteorder": memoryview(sys.byteorder.encode()), "version": memoryview(b"3\n")}
+
+
+def values_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
+    item_bytes = getattr(dtype, "itemsize", 0) or torch.empty(0, dtype=dtype).element_size()
+    return math.prod(shape) * item_bytes
 
 
 def lay_out(items: Iterable[tuple[str, Any]], shown: str) -> tuple[Prepared, list[Place]]:

@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from math import prod
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,7 +35,7 @@ from suresave.tensors import planning
 from suresave.tensors.planning import Prepared
 
 # Of the copies that a planner makes, or that a scattered view needs, so many are held at a time.
-_HELD_BYTES = 16 << 20
+_HELD_BYTES = 8 << 20
 _RESOLVING = ("resolve_data", "lookup_object", "transform_object")
 
 Batch = list[tuple[WriteItem, Any]]
@@ -53,11 +52,7 @@ def result(item: WriteItem, name: str, offset: int, nbytes: int) -> WriteResult:
 def item_bytes(item: WriteItem) -> int:
     """0 for what is no tensor, as that is pickled only when it is written."""
     data = item.tensor_data
-    return 0 if data is None else prod(data.chunk.sizes) * dtype_bytes(data.properties.dtype)
-
-
-def dtype_bytes(dtype: torch.dtype) -> int:
-    return getattr(dtype, "itemsize", 0) or torch.empty(0, dtype=dtype).element_size()
+    return 0 if data is None else dcp_items.values_bytes(data.chunk.sizes, data.properties.dtype)
 
 
 class ShardWriter(StorageWriter):

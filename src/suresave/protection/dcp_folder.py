@@ -15,7 +15,6 @@ import re
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
-from math import prod
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,7 +24,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from suresave import events, signals
-from suresave.distributed import dcp_writer
+from suresave.distributed import dcp_items, dcp_writer
 from suresave.distributed.dcp_writer import ShardWriter
 from suresave.errors import StorageError
 from suresave.protection import dcp_saves, folder_saves, small_files
@@ -109,7 +108,7 @@ class FolderWriter(ShardWriter):
         self._is_nested = dcp_saves.is_nested(run, folder)
         self._run = run if self._is_nested else _with_its_own_folder(run)
         self._files: Staged | None = None  # on the coordinator
-        # Its answer: "is_stock", or the "hidden" folder and its "home", or to write in place.
+        # Its answer: "is_stock", or the "hidden" folder and its "home", or empty for "directly".
         self._order: dict[str, Any] = {}
 
     def storage_meta(self) -> Any:
@@ -257,7 +256,7 @@ def _item_count(metadata: Metadata) -> int:
 def _tensor_bytes(metadata: Metadata) -> int:
     """Of all ranks, with what they share counted once."""
     return sum(
-        prod(chunk.sizes) * dcp_writer.dtype_bytes(each.properties.dtype)
+        dcp_items.values_bytes(chunk.sizes, each.properties.dtype)
         for each in metadata.state_dict_metadata.values()
         if isinstance(each, TensorStorageMetadata)
         for chunk in each.chunks

@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -31,6 +31,7 @@ _OPTIONS = {
     "path", "single_file_per_rank", "sync_files", "thread_count", "per_thread_copy_ahead",
     "cache_staged_state_dict", "overwrite", "_extensions", "serialization_format",
 }  # fmt: skip
+_REPLACED_METHODS = ("prepare_local_plan", "write_data", "finish")
 _FORMAT_VERSION = "1.0.0"
 _NO_COLLECTIVES = "with use_collectives=False the ranks cannot agree on one outcome"
 
@@ -104,10 +105,10 @@ def _save(run: Run, call: Call) -> Any:
 
 
 def _async_save(run: Run, call: Call) -> Any:
-    import_module("suresave.protection.dcp_folder")  # not on its thread, while a loader forks
-    folder = call.get("checkpoint_id") or getattr(call.get("storage_writer"), "path", None)
+    with suppress(ImportError):  # of a DCP that is not known, whose saves do not need it
+        import_module("suresave.protection.dcp_folder")  # not on its thread, while a loader forks
     response = call.proceed()
-    if is_nested(run, folder):  # the trainer is about to rename its folder
+    if is_nested(run, _folder_of(call)):  # the trainer is about to rename its folder
         getattr(response, "upload_completion", response).result()
     return response
 
@@ -128,9 +129,10 @@ def _why_not(writer: Any) -> str | None:
         return "its target is a URL"
     if kind is not filesystem.FileSystemWriter:
         return f"DCP was given another storage writer, {kind.__name__}"
-    if type(getattr(writer, "fs", None)) is not own_system or vars(writer).keys() & {
-        "write_data", "finish", "prepare_local_plan", "prepare_global_plan",
-    }:  # fmt: skip
+    if type(getattr(writer, "fs", None)) is not own_system or any(
+        getattr(getattr(writer, name), "__globals__", None) is not vars(filesystem)
+        for name in _REPLACED_METHODS
+    ):
         return "the program has replaced a part of DCP's FileSystemWriter"
     if internals.dcp_extensions(writer):
         return "DCP's writer was given extensions"
@@ -140,13 +142,9 @@ def _why_not(writer: Any) -> str | None:
 
 
 def _pass_through(reason: str, run: Run, call: Call) -> Any:
-    """Without the ranks' plans. A sharded tensor knows its whole size all the same."""
-    from suresave.tensors import walking
-
-    folder = call.get("checkpoint_id") or getattr(call.get("storage_writer"), "path", None)
-    if is_nested(run, folder):
+    if is_nested(run, _folder_of(call)):
         return call.proceed()
-    nbytes, (rank, size) = walking.tensor_bytes(call["state_dict"]), _place_in_group(call)
+    nbytes, (rank, size) = _whole_bytes(call["state_dict"]), _place_in_group(call)
     try:
         if size > 1 and nbytes < CHECKPOINT_FROM_BYTES:  # another rank may have more, and fail
             run.refuse_if_strict(f"The save would pass through unprotected: {reason}.")
@@ -156,6 +154,22 @@ def _pass_through(reason: str, run: Run, call: Call) -> Any:
         failures = {rank: (error, traceback.extract_tb(error.__traceback__))}
         raise sys.modules[_PACKAGE].CheckpointException("plan", failures) from None
     return call.proceed()
+
+
+def _whole_bytes(state: object) -> int:
+    """Without the ranks' plans: a sharded tensor has the whole one's shape."""
+    from suresave.distributed.dcp_items import values_bytes
+    from suresave.tensors import walking
+
+    return sum(
+        values_bytes(each.size(), each.dtype)
+        for _, each in walking.tensors_in(state)
+        if isinstance(each, sys.modules["torch"].Tensor)
+    )
+
+
+def _folder_of(call: Call) -> object:
+    return call.get("checkpoint_id") or getattr(call.get("storage_writer"), "path", None)
 
 
 def _place_in_group(call: Call) -> tuple[int, int]:
