@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import suresave
+import suresave.loading  # so that no child has to
 from suresave.tensors import checked_reader
 from tests import rigs
 from tests.states import assert_same, data_offset, flip_bit, weights
@@ -101,7 +102,10 @@ def test_a_sound_file_loads_as_under_stock_however_it_is_passed(path, strict):
 @pytest.mark.parametrize(("record", "key"), [("data/0", "model.bias"), ("data/1", "model.weight")])
 def test_damage_is_named_and_the_load_gives_what_stock_gives(path, record, key):
     damage(path, record)
-    for load in ways_to_pass(path).values():
+    loads = ways_to_pass(path)
+    if torch.__version__ < "2.1":  # which cannot load that
+        del loads["behind a prefix"]
+    for load in loads.values():
         ours, said = protected(lambda load=load: outcome(load))
         assert ours == outcome(load)
         assert said.count("DAMAGED") == 1
@@ -240,6 +244,7 @@ def test_a_file_that_was_zipped_again_is_checked(path):
     assert "data of model.weight " in protected(lambda: len(torch.load(again)))[1]
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_changes_what_is_loaded_without_a_word(tmp_path):
     state = {"a": torch.arange(9.0), "step": 5}
     good = suresave.save(state, tmp_path / "a.pt").path.read_bytes()
@@ -339,6 +344,7 @@ def test_what_a_signal_handler_raises_reaches_the_program(path):
     assert protected(load) == (2, "")
 
 
+@pytest.mark.slow
 def test_a_torch_that_opens_files_otherwise_loads_unchecked_and_says_so(path):
     def later():
         from tests.versions import later_torch

@@ -39,7 +39,7 @@ _NOTHING_TO_SALVAGE = "`suresave salvage` finds nothing in it to recover."
 _LOADED_ANYWAY = "The run goes on with values that may be wrong. With --strict it would stop here."
 
 _warning_count = 0
-_recent: dict[tuple[object, ...], tuple[int, float]] = {}  # by place: loads, and the first's time
+_recent: dict[int, tuple[int, float]] = {}  # by place: loads, and the first's time
 
 
 class _Source(NamedTuple):
@@ -64,18 +64,19 @@ def patch(torch: ModuleType, run: Run) -> None:
     def open_file_like(f: Any, mode: str) -> Any:
         opener = open_file(f, mode)
         # A buffer has no name to tell. It is also how each pickled tensor comes back.
-        if type(f) is io.BytesIO or not _is_trainers_load(sys._getframe(1)):
-            return opener
-        return _OpenedFile(run, opener)
+        return opener if type(f) is io.BytesIO or mode != "rb" else _OpenedFile(run, opener, f)
 
     class OpenedArchive(open_archive):  # type: ignore[misc,valid-type]
         _check: _Check | None = None
 
-        def __init__(self, file: Any) -> None:
+        def __new__(cls, file: Any) -> Any:
             frame = sys._getframe(1)
-            if _is_trainers_load(frame) and (run.settings.strict or _is_due(file, frame.f_back)):
-                self._check = _Check(run, file)
-            super().__init__(file)
+            is_due = (run.settings.strict or _is_due(file, frame)) and _is_trainers_load(frame)
+            if not is_due and cls is OpenedArchive:
+                return open_archive(file)
+            self = super().__new__(cls)
+            self._check = _Check(run, file) if is_due else None
+            return self
 
         def __enter__(self) -> Any:
             reader = super().__enter__()
@@ -99,28 +100,29 @@ def _module_of(frame: FrameType | None) -> str:
     return "" if frame is None else str(frame.f_globals.get("__name__"))
 
 
-def _is_due(file: Any, caller: FrameType | None) -> bool:
+def _is_due(file: Any, load: FrameType) -> bool:
     """False for a sample of a data set, which a check would slow."""
     data = sys.modules.get("torch.utils.data")
     if data is not None and data.get_worker_info() is not None:
         return False  # each epoch has new workers, which would start to count anew
-    if _module_of(caller).startswith(_DCP) or not _is_in_burst(caller):
+    if not _is_in_burst(load.f_back):
         return True
-    plain = _plain(file)
-    return plain is not None and os.fstat(plain.fileno()).st_size >= _ALWAYS_FROM_BYTES
+    if (plain := _plain(file)) is None:
+        return _module_of(load.f_back).startswith(_DCP)  # a checkpoint has thousands of items
+    return os.fstat(plain.fileno()).st_size >= _ALWAYS_FROM_BYTES
 
 
 def _is_in_burst(frame: FrameType | None) -> bool:
-    marks: list[int] = []
-    while frame is not None and len(marks) < 2 * _PLACE_FRAMES:
-        marks += id(frame.f_code), frame.f_lasti
-        frame = frame.f_back
-    place, now = tuple(marks), time.monotonic()
+    place = 0
+    for _ in range(_PLACE_FRAMES):
+        if frame is not None:
+            place, frame = hash((place, id(frame.f_code), frame.f_lasti)), frame.f_back
+    now = time.monotonic()
     count, began = _recent.get(place, (0, now))
     if now - began > _BURST_SECONDS:  # a burst goes on for as long as it keeps its pace
         is_kept_up = count > 2 * _BURST_LOADS and now - began < 2 * _BURST_SECONDS
         count, began = _BURST_LOADS if is_kept_up else 0, now
-    if len(_recent) >= _MOST_PLACES:
+    if not count and len(_recent) >= _MOST_PLACES:
         _recent.clear()
     _recent[place] = count + 1, began
     return count >= _BURST_LOADS
@@ -142,22 +144,32 @@ def _whole_of(file: Any) -> Any:
 class _OpenedFile:
     """Finds out why a load failed: some trainers swallow that, and start from the first epoch."""
 
-    def __init__(self, run: Run, opener: Any) -> None:
+    __slots__ = ("_file", "_is_at_start", "_opener", "_run")
+
+    def __init__(self, run: Run, opener: Any, f: Any) -> None:
         self._run = run
         self._opener = opener
+        plain = None if type(f) is str else _plain(f)
+        self._is_at_start = plain is None or not plain.tell()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._opener, name)
 
     def __enter__(self) -> Any:
-        file = self._opener.__enter__()
-        plain = _plain(file)
-        self._whole_file = plain if plain is not None and not plain.tell() else None
-        return file
+        self._file = self._opener.__enter__()
+        return self._file
 
-    def __exit__(self, *error: Any) -> Any:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
         try:
-            if isinstance(error[1], Exception) and self._whole_file is not None:
-                _explain_failure(self._run, self._whole_file, error[1])
+            is_whole_file = error is not None and self._is_at_start and _plain(self._file)
+            if (
+                is_whole_file
+                and isinstance(error, Exception)
+                and _is_trainers_load(sys._getframe(1))
+            ):
+                _explain_failure(self._run, self._file, error)
         finally:
-            result = self._opener.__exit__(*error)
+            result = self._opener.__exit__(kind, error, traceback)
         return result
 
 

@@ -210,8 +210,9 @@ def _warn_if_refused(shown: str, pickle: Extent, is_skimmable: bool) -> None:
     events.warning(
         "state",
         f"torch.load will refuse {shown} at a resume, under its default of weights_only=True: "
-        f"{reason}.\nThe file is whole. {remedy}. Or load it with weights_only=False, which runs "
-        "any code in a file, and so is only for those that you trust.",
+        f"{reason}.\nThe file is whole. {remedy}.\nOr resume with weights_only=False, or in a "
+        "framework with TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1. Both let a file run any code, so only "
+        "where you trust every file that is loaded.",
         once="refused by weights_only",
     )
 

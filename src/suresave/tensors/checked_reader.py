@@ -23,7 +23,6 @@ from suresave.storage.reading import Reader, _PositionalReader
 from suresave.tensors.prefetch import Fetcher, bytes_of, is_large
 
 _FETCHED_FROM_BYTES = 32 << 20  # of large storages in all: for less, threads do not pay
-_has_fetched = False
 
 
 class Stopped(Exception):
@@ -106,9 +105,9 @@ class CheckedReader:
 
     def close(self) -> None:
         """Stops the fetching, and leaves the file where torch's reader would have."""
-        if self._fetching is None:
-            return
         fetching, self._fetching, self._fetcher, self._may_fetch = self._fetching, None, None, False
+        if fetching is None:
+            return
         try:
             fetching.close()
             if (record := self._last_read) is not None:
@@ -119,14 +118,13 @@ class CheckedReader:
                 raise
 
     def _fetch(self, record: Record) -> torch.Tensor | None:
-        global _has_fetched
         if not is_large(record):
             return None
         try:
             if self._fetcher is None:
                 self._fetching = ExitStack()
-                fetcher = Fetcher(self.archive, verify=True, only_large=True, recycles=_has_fetched)
-                self._fetcher, _has_fetched = self._fetching.enter_context(fetcher), True
+                fetcher = Fetcher(self.archive, verify=True, beside_torch=True)
+                self._fetcher = self._fetching.enter_context(fetcher)
             storage = self._fetcher.take(record)
         except Exception as error:
             if not is_fault_of_reading(error):

@@ -25,7 +25,6 @@ _THREADS = 8  # they mostly wait for the disk, which wants several requests at o
 # Bounds the host memory of a load to a GPU, to which torch moves each storage as it gets it.
 _AHEAD_BYTES = 256 << 20
 _BATCH_BYTES = 2 << 20
-_RECYCLED_BELOW_BYTES = 32 << 20  # glibc gives larger blocks back to the system at once
 _WRITABLE = 0x200
 
 # Unlike a ctypes array, it needs no new class for each size.
@@ -47,17 +46,16 @@ class _Unit:
 class Fetcher:
     """Use it as a context manager, from one thread. All records must be stored, not deflated.
 
-    With `recycles`, storages come from torch's allocator. That is quicker than even huge pages
-    where an earlier load has left it freed memory, and much slower where not.
+    `beside_torch` leaves the small records to torch's reader, and takes memory from its allocator.
+    That costs what it costs torch. Huge pages are mostly quicker, but several times slower than
+    memory that was just freed, and on a virtual machine whose host has taken them back.
     """
 
-    def __init__(
-        self, archive: Archive, *, verify: bool, only_large: bool = False, recycles: bool = False
-    ) -> None:
+    def __init__(self, archive: Archive, *, verify: bool, beside_torch: bool = False) -> None:
         self._archive = archive
         self._verify = verify
-        self._recycled_below_bytes = _RECYCLED_BELOW_BYTES if recycles else 0
-        records = [r for r in archive.records.values() if is_large(r) or not only_large]
+        self._beside_torch = beside_torch
+        records = [r for r in archive.records.values() if is_large(r) or not beside_torch]
         units = sorted(_units(records), key=_place_in_pickle)
         self._unit_of = {record.name: unit for unit in units for record in unit.records}
         self._upcoming = deque(units)
@@ -70,7 +68,8 @@ class Fetcher:
         self._stopped = False
         self._scratch = threading.local()
         alone = archive.reader.nbytes < CHUNK_BYTES or memory.is_starved()
-        self._workers = Workers(self._work, self._stop, 0 if alone else _THREADS)
+        threads = min(_THREADS, memory.usable_cpu_count()) if beside_torch else _THREADS
+        self._workers = Workers(self._work, self._stop, 0 if alone else threads)
 
     def __enter__(self) -> "Fetcher":
         self._workers.start()
@@ -122,12 +121,11 @@ class Fetcher:
         """Maps the storage's memory so that whole blocks of the file fall straight into it."""
         [record] = unit.records
         reader, offset = self._archive.reader, self._archive.data_offset(record)
-        is_recycled = record.nbytes < self._recycled_below_bytes
         # At another offset, the tensor would be misaligned.
-        in_blocks = offset % TORCH_ALIGNMENT == 0 and not is_recycled
+        in_blocks = offset % TORCH_ALIGNMENT == 0 and not self._beside_torch
         lead = offset % BLOCK_BYTES if in_blocks else 0
         end = lead + record.nbytes
-        if is_recycled:
+        if self._beside_torch:
             storage = _allocated(record.nbytes)
             view = bytes_of(storage)
         else:
