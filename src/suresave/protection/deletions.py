@@ -34,6 +34,7 @@ _began = 0.0
 _latest: dict[tuple[str, ...], str] = {}  # by series, what this process has saved
 recent: deque[str] = deque(maxlen=_MOST_KEPT)
 _failed: set[str] = set()  # where stock would have left a broken file
+_names: set[str] = set()  # of the files in those, so that any other is judged by its name alone
 
 
 class _Deletion(pending.Change):
@@ -113,6 +114,8 @@ def _note(event: Event) -> None:
 def note_saved(path: str) -> None:
     if len(_latest) > _MOST_SERIES:
         _latest.clear()
+        _names.clear()
+    _names.add(os.path.basename(path))
     _latest[_series_of(path)] = path
     recent.append(path)
     _failed.discard(path)
@@ -134,6 +137,7 @@ def note_failure(path: str | None) -> None:
         each.is_timed = each.has_successor
     if path is not None and os.path.isdir(os.path.dirname(path)):
         _failed.add(path)
+        _names.add(os.path.basename(path))
 
 
 def is_deleted(change: pending.Change | None) -> bool:
@@ -197,7 +201,7 @@ def _waiting() -> list[_Deletion]:
 
 
 def _put_off(shown: str) -> bool:
-    if not (_latest or _failed or recognition.is_named_as_checkpoint(shown)):
+    if not (os.path.basename(shown) in _names or recognition.is_named_as_checkpoint(shown)):
         return False
     path = targets.in_place_of_link(shown).path
     is_cleanup = path in _failed  # of a broken file, which here is the whole previous one

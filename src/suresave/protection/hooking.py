@@ -11,6 +11,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -164,11 +165,12 @@ def _rebind(replacements: Mapping[int, object]) -> None:
             for name, value in list(namespace.items()):
                 if id(value) in replacements:
                     namespace[name] = replacements[id(value)]
-    # Python 3.10's pathlib keeps its own references.
-    if accessor := getattr(sys.modules.get("pathlib"), "_NormalAccessor", None):
-        for name, value in list(vars(accessor).items()):
-            if id(value) in replacements:
-                setattr(accessor, name, replacements[id(value)])
+    # Some releases of these keep their own references in classes.
+    for name in ("pathlib", "glob"):
+        for kind in filter(inspect.isclass, list(vars(import_module(name)).values())):
+            for field, value in list(vars(kind).items()):
+                if (key := id(getattr(value, "__func__", value))) in replacements:
+                    setattr(kind, field, staticmethod(replacements[key]))  # type: ignore[arg-type]
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -94,7 +94,13 @@ def rename(run: Run, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     with pending.own_calls():
         written = _flushed(run, source, target) if is_final else None
         result = stock(*args, **kwargs)
-        if written or pending.changes or run.settings.keep or deletions.recent:
+        name = os.path.basename(source.rstrip("/" + os.sep))
+        if (
+            written
+            or _held()
+            or run.settings.keep
+            or any(name in p for p in list(deletions.recent))
+        ):
             _note(run, source, target, written, is_link=stock.__name__ == "link")
     return result
 
