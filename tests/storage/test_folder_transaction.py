@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from suresave.storage import atomic_file, failed_saves, folder_transaction
+from suresave.storage import atomic_file, failed_saves, folder_transaction, folders
 from suresave.storage.folder_transaction import PointerTransaction, TrainerTransaction
 from suresave.storage.os import system
 from tests import rigs
@@ -120,6 +120,30 @@ def test_a_kill_at_any_point_of_a_commit_gives_the_old_or_the_new(tmp_path, can_
             break
     assert seen == [old] * seen.count(old) + [new] * seen.count(new)
     assert seen.count(old) > 3 and seen.count(new) > 3
+
+
+def test_a_commit_goes_on_after_a_kill_also_if_its_folder_could_not_be_renamed(
+    tmp_path, monkeypatch
+):
+    """Windows refuses that while a virus scanner has a file in it open."""
+
+    def commit():
+        staging, replace = staged(tmp_path, NEW), system.replace
+
+        def replace_or_die(source, target):
+            if target == str(tmp_path / "step" / "b"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            replace(source, target)
+
+        folders.rename, system.replace = lambda source, target: False, replace_or_die
+        staging.commit()
+
+    without_swaps(monkeypatch)
+    put(tmp_path / "step", OLD)
+    rigs.forked(commit).join()
+    assert contents(tmp_path / "step") == {"a": "new"}
+    folder_transaction.recover(str(tmp_path))
+    assert contents(tmp_path) == {f"step/{name}": "new" for name in NEW}
 
 
 def test_the_folder_and_all_else_in_it_stay_the_same_ones(tmp_path, can_swap):
