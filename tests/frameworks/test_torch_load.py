@@ -100,6 +100,7 @@ def test_a_sound_file_loads_as_under_stock_however_it_is_passed(path, strict):
 
 
 @pytest.mark.parametrize(("record", "key"), [("data/0", "model.bias"), ("data/1", "model.weight")])
+@pytest.mark.slow
 def test_damage_is_named_and_the_load_gives_what_stock_gives(path, record, key):
     damage(path, record)
     loads = ways_to_pass(path)
@@ -112,6 +113,7 @@ def test_damage_is_named_and_the_load_gives_what_stock_gives(path, record, key):
         assert f"data of {key} " in said
 
 
+@pytest.mark.slow
 def test_every_argument_and_switch_is_torchs_own(path, monkeypatch):
     def under(variable, **options):
         with monkeypatch.context() as patches:
@@ -220,6 +222,7 @@ def test_mmap_reads_no_tensor_unless_strict(path):
 
 @needs_2_6
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.slow
 def test_files_without_checksums_raise_no_alarm(path, strict):
     def save_and_load():
         torch.serialization.set_crc32_options(False)
@@ -232,6 +235,7 @@ def test_files_without_checksums_raise_no_alarm(path, strict):
     assert protected(save_and_load, strict=strict) == ([1, 1], "")
 
 
+@pytest.mark.slow
 def test_a_file_that_was_zipped_again_is_checked(path):
     with (
         zipfile.ZipFile(path) as old,
@@ -264,6 +268,7 @@ def test_no_flipped_bit_changes_what_is_loaded_without_a_word(tmp_path):
     assert protected(sweep, strict=True)[0] > 200
 
 
+@pytest.mark.slow
 def test_a_data_set_is_left_alone_and_a_small_checkpoint_after_it_is_not(tmp_path):
     for name in ("sample.pt", "small.pt"):
         torch.save({"x": torch.ones(9)}, tmp_path / name)
@@ -327,6 +332,7 @@ def test_a_load_inside_a_compiled_function_is_checked(path):
     assert (ours, "model.gate" in said) == (rigs.in_child(compiled), True)
 
 
+@pytest.mark.slow
 def test_what_a_signal_handler_raises_reaches_the_program(path):
     def interrupt(storage, tag):
         if storage.nbytes() > rigs.MB:

@@ -71,6 +71,7 @@ def test_an_empty_model_is_told_once(save):
     assert (said.count(EMPTY), "'model'" in said) == (1, True)
 
 
+@pytest.mark.slow
 def test_other_ways_to_have_no_weights():
     assert EMPTY in said_of({"epoch": 3}, "checkpoint_3.pt")
     assert EMPTY in said_of({}, "adapter_model.bin")
@@ -144,6 +145,7 @@ def test_files_that_are_no_checkpoints_pass_without_a_word():
 
 
 @refusing
+@pytest.mark.slow
 def test_what_the_program_has_allowed_is_no_obstacle(monkeypatch):
     def after(change):
         return protected(lambda: [change(), torch.save(checkpoint(args=ARGS), "a.pt")])[1]
@@ -155,6 +157,7 @@ def test_what_the_program_has_allowed_is_no_obstacle(monkeypatch):
     assert REFUSED in after(lambda: None)
 
 
+@pytest.mark.slow
 def test_the_default_is_this_torchs_unless_it_is_forced(monkeypatch):
     assert (REFUSED in said_of(checkpoint(args=ARGS))) == is_refused("a.pt")
     monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
@@ -163,6 +166,7 @@ def test_the_default_is_this_torchs_unless_it_is_forced(monkeypatch):
 
 @refusing
 @pytest.mark.parametrize(("option", "warns"), [("weights_only=False", False), ("mmap=True", True)])
+@pytest.mark.slow
 def test_a_library_whose_resume_takes_anything_is_not_told(option, warns, tmp_path):
     (tmp_path / "library.py").write_text(
         '"""It may take weights_only=False."""\nimport torch\n'
@@ -178,6 +182,7 @@ def test_a_library_whose_resume_takes_anything_is_not_told(option, warns, tmp_pa
 
 
 @refusing
+@pytest.mark.slow
 def test_nothing_in_the_pickle_is_run_and_nothing_is_pickled_twice():
     class Trap:
         count = 0
