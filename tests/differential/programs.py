@@ -36,6 +36,7 @@ import numpy
 import safetensors
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 if __package__:
@@ -464,6 +465,113 @@ def keeps_its_handlers():
     signal.signal(signal.SIGALRM, lambda *_: signal.signal(signal.SIGALRM, signal.SIG_IGN))
     torch.save({"config": _Signals()}, "a.pt")
     print(signal.getsignal(signal.SIGTERM) is handler, signal.getsignal(signal.SIGALRM))
+
+
+# Loads
+
+
+def loads_from_an_open_file_and_reads_on():
+    torch.save({"large": torch.ones(9_000_000), "small": torch.arange(3)}, "a.pt")
+    with open("a.pt", "rb") as file:
+        state = torch.load(file)
+        print(state["large"].sum(), state["small"], len(file.read()) > 0, file.closed)
+    os.remove("a.pt")
+    print(state["large"].share_memory_().is_shared())
+
+
+def loads_a_file_with_a_flipped_bit():
+    torch.save(_state(), "a.pt")
+    with open("a.pt", "r+b") as file:
+        file.seek(600_000)
+        file.write(b"\x01")
+    print((torch.load("a.pt")["weight"] != 1).sum())
+    os.remove("a.pt")
+
+
+def is_warned_by_a_load_at_its_own_line():
+    torch.save(_state(), "a.pt")
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        torch.load("a.pt")
+    print([(os.path.basename(each.filename), each.lineno) for each in seen])
+
+
+def falls_back_from_weights_only():
+    torch.save({"model": _state(), "args": argparse.Namespace(lr=1)}, "ckpt.pt")
+    try:
+        torch.load("ckpt.pt", weights_only=True)
+    except pickle.UnpicklingError as error:
+        print(error, torch.load("ckpt.pt", weights_only=False)["args"])
+
+
+def loads_a_data_set_in_workers():
+    names = [f"{index}.pt" for index in range(4)]
+    for index, name in enumerate(names):
+        torch.save(_state(float(index), 9), name)
+    print(list(torch.utils.data.DataLoader(names, None, num_workers=1, collate_fn=_value)))
+
+
+def loads_legacy_objects_until_the_end():
+    with open("stream.bin", "w+b") as file:
+        for step in range(2):
+            torch.save(step, file, _use_new_zipfile_serialization=False)
+        file.seek(0)
+        with contextlib.suppress(EOFError):
+            while True:
+                print(torch.load(file))
+
+
+# DCP
+
+
+def _dcp_value(folder):
+    dcp.load(loaded := _state(0.0), checkpoint_id=folder)
+    return loaded["weight"][0].item(), sorted(os.listdir(folder))
+
+
+def saves_with_dcp_among_other_files_and_through_a_link():
+    os.makedirs("out/logs")
+    os.symlink("out", "latest")
+    with open("out/logs/log.txt", "w") as log:
+        for value, folder in enumerate(("out", "latest", pathlib.Path("out/logs/.."))):
+            metadata = dcp.save(_state(float(value)), checkpoint_id=folder)
+            print(_dcp_value("out"), metadata.storage_meta.checkpoint_id, file=log, flush=True)
+    print(pathlib.Path("out/logs/log.txt").read_text(), os.readlink("latest"))
+    shutil.rmtree("out")  # the items lie in another order in each writer's files
+
+
+def uses_one_dcp_writer_for_many_saves():
+    writer = dcp.FileSystemWriter("a", thread_count=2)
+    dcp.async_save(_state(1.0), storage_writer=writer).result()
+    dcp.async_save(_state(2.0), storage_writer=writer, checkpoint_id="b").result()
+    print(_dcp_value("a"), _dcp_value("b"), writer.path)
+    for folder in "ab":
+        shutil.rmtree(folder)
+
+
+def catches_the_exception_of_dcp():
+    dcp.save(_state(1.0), checkpoint_id="a")
+    for writer in (
+        dcp.FileSystemWriter("a", overwrite=False),
+        dcp.FileSystemWriter("a/.metadata/b"),
+    ):
+        try:
+            dcp.save(_state(2.0), storage_writer=writer)
+        except dcp.CheckpointException as error:
+            print(list(error.failures), isinstance(error.failures[0][0], OSError))
+    print(_dcp_value("a"))
+    shutil.rmtree("a")
+
+
+def converts_between_dcp_and_a_file():
+    from torch.distributed.checkpoint import format_utils
+
+    torch.save(_state(4.0), "a.pt")
+    format_utils.torch_save_to_dcp("a.pt", "folder")
+    format_utils.dcp_to_torch_save("folder", "b.pt")
+    print(_value("b.pt"))
+    shutil.rmtree("folder")
 
 
 # torch.save as an object

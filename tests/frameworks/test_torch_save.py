@@ -387,7 +387,7 @@ class TestKeep:
                 if epoch == 1:
                     os.symlink("checkpoint-1.pth.tar", "out/best.pth.tar")
             """
-        early = run(tmp_path, source).stderr.partition("saved 2")[0]
+        early = run(tmp_path, source).stderr.partition("saved 3")[0]
         assert "out grows by 2.0 MB" in early and "--keep" not in early
 
         (tmp_path / "again").mkdir()

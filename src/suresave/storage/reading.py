@@ -58,7 +58,7 @@ class Reader:
         return len(data)
 
 
-class _PositionalReader(Reader):
+class PositionalReader(Reader):
     """Needs no lock, and takes bulk data past the page cache if given a direct descriptor."""
 
     def read_blocks(self, offset: int, view: memoryview) -> None:
@@ -90,7 +90,7 @@ def open_reader(source: str | IO[bytes], *, direct: bool = True) -> Iterator[Rea
         elif not (isinstance(source, str) and system.has_positional_io):
             yield Reader(file)
         else:
-            reader = _PositionalReader(file)
+            reader = PositionalReader(file)
             large = reader.nbytes >= _DIRECT_FROM_BYTES
             if direct and large and not system.is_cached(file.fileno(), reader.nbytes):
                 fd = stack.enter_context(open(source, "rb", buffering=0)).fileno()

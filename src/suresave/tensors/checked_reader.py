@@ -19,7 +19,7 @@ from suresave.formats import zipspec
 from suresave.formats.archive_reader import Archive, DamagedRecord, Record, check_crc
 from suresave.repair.checksums import faults_in
 from suresave.storage.os import system
-from suresave.storage.reading import Reader, _PositionalReader
+from suresave.storage.reading import PositionalReader, Reader
 from suresave.tensors.prefetch import Fetcher, bytes_of, is_large
 
 _FETCHED_FROM_BYTES = 32 << 20  # of large storages in all: for less, threads do not pay
@@ -52,7 +52,7 @@ class CheckedReader:
         try:
             file.seek(start)
             is_positional = is_plain and not start and system.has_positional_io
-            reader = _PositionalReader(file) if is_positional else _SharedReader(file, self._turn)
+            reader = PositionalReader(file) if is_positional else _SharedReader(file, self._turn)
             self.archive = Archive(reader)
         finally:
             file.seek(position)
