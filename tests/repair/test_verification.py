@@ -19,7 +19,7 @@ from suresave.repair.inspection import inspect_file
 from suresave.repair.salvaging import salvage
 from suresave.repair.verification import verify_file
 from suresave.storage.buffers import CHUNK_BYTES
-from suresave.storage.reading import Reader, _PositionalReader
+from suresave.storage.reading import Reader, PositionalReader
 from tests.repair.samples import (
     CORPUS,
     assert_salvaged,
@@ -241,7 +241,7 @@ def test_a_bad_sector_costs_only_the_tensor_on_it(tmp_path, monkeypatch):
     state = {name: torch.randn(50_000) for name in "abc"}
     data = saved(state)
     sector = record_ranges(data)["data/1"][100_000]
-    for kind in (Reader, _PositionalReader):
+    for kind in (Reader, PositionalReader):
 
         def read_some(self, offset, view, original=kind._read_some):
             if offset <= sector < offset + len(view):

@@ -1,9 +1,11 @@
 """Saving, and rotating with `--keep`, on mounts that lack much of what a local disk has."""
 
+import faulthandler
 import mmap
 import os
 import shutil
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import torch
 import suresave
 from suresave.policy import rehearsal
 from suresave.storage import targets, writer
-from tests import mounts, rigs
+from tests import idioms, mounts, rigs
 from tests.rigs import MB
 from tests.states import value_in, weights
 from tests.storage.protected import protected
@@ -54,9 +56,27 @@ def test_a_trainer_resumes_saves_and_is_rotated_under_run(disk, tmp_path):
     torch.save(weights(1.1, 1), disk / "epoch_1.pt")
     script = TRAINER.replace("DISK", str(disk))
     result = rigs.run_protected(tmp_path, script, "--keep", "epoch_*.pt=2")
-    assert "4 saves protected" in result.stderr
-    assert "4 saves not protected (4.4 MB): it was not atomic" in result.stderr  # the open file
+    assert "8 saves protected" in result.stderr and "not protected" not in result.stderr
     assert contents(disk) == {"epoch_1.pt": 1, "epoch_4.pt": 4, "epoch_5.pt": 5, "last.pt": 5}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("disk", [*mounts.AWKWARD, mounts.mountpoint_s3], indirect=True)
+def test_each_way_of_saving_that_works_under_stock_works_under_run(disk):
+    def save_twice(name, folder):
+        faulthandler.disable()  # stock TorchScript aborts
+        folder.mkdir()
+        for value in (1, 2):
+            idioms.IDIOMS[name](folder, weights(1.1, value))
+
+    for name in idioms.IDIOMS.keys() - {"export", "shutil_copy"}:
+        (stock := rigs.forked(save_twice, name, disk / f"stock-{name}")).join()
+        if not stock.exitcode and idioms.value_in(disk / f"stock-{name}", name) == 2:
+            error, said = protected(partial(save_twice, name, disk / name))
+            assert (error, idioms.value_in(disk / name, name)) == (None, 2), name
+            # The one byte of a trial rename stays where nothing can be deleted.
+            files = [path for path in (disk / name).iterdir() if path.stat().st_size > 1]
+            assert len(files) == 1 and "Cannot" not in said, name
 
 
 @pytest.mark.parametrize("disk", [mounts.exfat, mounts.cloud_drive], indirect=True)

@@ -19,7 +19,7 @@ from suresave.storage.reading import open_reader
 
 _PACKED = r"(?:\.tar)?(?:\.(?:gz|bz2|xz|zst|lz4))?"
 _OWN_SUFFIX = re.compile(
-    rf"(.*)\.(?:pt|pth|ckpt|chkpt|checkpoint|safetensors|keras|pt2|ptl|pyth|torch){_PACKED}"
+    rf"(.*)\.(?:pt|pth|ckpt|chkpt|checkpoint|safetensors|keras|pt2|ptl|pyth|torch)(?:[._-]?\d+)?{_PACKED}"
 )
 # Formats that hold anything, so the rest of the name has to tell.
 _ANY_SUFFIX = re.compile(

@@ -1,7 +1,6 @@
 """Acts on a run's files after each save: deletes what `--keep` lets go, and warns of growth."""
 
 import os
-import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -250,7 +249,7 @@ class Housekeeper:
         elif globs := self._safe_globs(growth, files, habits):
             rules = {folder_growth.full_glob(folder, glob): count for glob in globs}
             if self._settings.launched:
-                how = "pass " + " ".join(f"--keep {_quoted(f'{g}={count}')}" for g in rules)
+                how = "pass " + " ".join(f"--keep {phrasing.quoted(f'{g}={count}')}" for g in rules)
             else:
                 how = f"call suresave.install(keep={rules!r})"
             lines.append(f"To keep only the newest {count}, {how}")
@@ -284,7 +283,3 @@ class Housekeeper:
 
 def _real(text: str) -> str:
     return "" if "\0" in text else targets.real_path(text)
-
-
-def _quoted(argument: str) -> str:
-    return f'"{argument}"' if os.name == "nt" else shlex.quote(argument)
