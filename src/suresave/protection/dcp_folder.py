@@ -9,7 +9,6 @@ group, and some ranks may run without suresave:
 An error in either is raised on all ranks, in DCP's `CheckpointException`.
 """
 
-import copy
 import os
 import re
 import sys
@@ -106,7 +105,7 @@ class FolderWriter(ShardWriter):
         self._staging = staging
         self._target, self._homes = folder_saves.homes_of(folder)
         self._is_nested = dcp_saves.is_nested(run, folder)
-        self._run = run if self._is_nested else _with_its_own_folder(run)
+        self._run = run if self._is_nested else folder_saves.with_its_own_folder(run)
         self._files: Staged | None = None  # on the coordinator
         # Its answer: "is_stock", or the "hidden" folder and its "home", or empty for "directly".
         self._order: dict[str, Any] = {}
@@ -240,13 +239,6 @@ def _with_note(plan: SavePlan, rank: int, **note: object) -> SavePlan:
     """As plain data, in which DCP's own writer still finds the prefix for its files' names."""
     prefix = getattr(plan.storage_data, "prefix", f"__{rank}_")
     return replace(plan, storage_data=SimpleNamespace(prefix=prefix, **note))
-
-
-def _with_its_own_folder(run: Run) -> Run:
-    """The same run. With `async_save`, this folder and another may be unfinished at once."""
-    twin = copy.copy(run)
-    twin.staged, twin.pending_flaw = None, ""
-    return twin
 
 
 def _item_count(metadata: Metadata) -> int:
