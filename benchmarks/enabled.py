@@ -3,6 +3,7 @@
 python benchmarks/enabled.py [--dir DIR] [--rounds 7]
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,8 +25,8 @@ PROGRAMS = {
 def starts(folder: Path, rounds: int) -> None:
     pythons = {}
     for name in ("plain", "enabled"):
-        venv.create(folder / name, symlinks=sys.platform != "win32")
-        pythons[name] = next((folder / name).glob("*/python*"))
+        venv.create(folder / name, symlinks=os.name != "nt")
+        pythons[name] = folder / name / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     enable = [sys.executable, "-m", "suresave", "enable", "--python", pythons["enabled"]]
     subprocess.run(enable, check=True, capture_output=True)
 

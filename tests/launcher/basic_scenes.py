@@ -123,6 +123,15 @@ def _saves_in_torchscript(x):
     torch.save(x, "scripted.pt")
 
 
+def compiled():
+    @torch.compile(backend="eager")
+    def step(x):
+        torch.save({"x": x * 2}, "a.pt")
+        return x + 1
+
+    assert (step(torch.ones(2)).tolist(), value_in("a.pt")) == ([2, 2], 2)
+
+
 def interrupted():
     """A signal's handler runs at once after each write, inside torch's C++."""
     torch.save(state(1), "a.pt")

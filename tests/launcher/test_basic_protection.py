@@ -151,6 +151,12 @@ def test_what_a_signal_handler_raises_reaches_the_trainer(tmp_path):
     play(tmp_path, "interrupted")
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(bool(OLD), reason="needs torch 2")
+def test_a_save_in_a_compiled_function_is_protected(tmp_path):
+    assert "1 save protected" in play(tmp_path, "compiled").stderr
+
+
 @pytest.mark.skipif(os.name != "nt", reason="needs Windows")
 def test_a_file_that_another_program_holds_is_overwritten(tmp_path):
     (tmp_path / "a.pt").write_bytes(b"old")

@@ -27,7 +27,9 @@ class PythonError(Exception):
 
 def for_a_trainer(module: str | None) -> str:
     """Where `suresave run` starts a script, or that module."""
-    python = sys.executable if module and _has(module.partition(".")[0]) else default()
+    package = (module or "").partition(".")[0]
+    is_installed_here = package not in sys.stdlib_module_names and _has(package)
+    python = sys.executable if is_installed_here else default()
     if python != sys.executable:
         events.print_message(f"using {python}, as suresave's own Python has no torch.")
     return python

@@ -166,11 +166,12 @@ class _Sink:
     An exception from here would come out of torch as "unexpected pos", or abort the process.
     """
 
+    interruption: BaseException | None = None  # what a signal's handler has raised in here
+
     def __init__(self, file: IO[bytes] | None) -> None:
         self.file = file
         self.nbytes = self.taken_bytes = 0
         self.error: OSError | None = None
-        self.interruption: BaseException | None = None
 
     def write(self, data: Any) -> int:
         nbytes = memoryview(data).nbytes
@@ -412,7 +413,7 @@ class _Stop(BaseException):
 def _relaying_signals(action: Callable[[], int]) -> int:
     """Notes a SIGTERM, and keeps what the program's handlers raise out of torch's C++."""
     global _is_relaying
-    relays: dict[int, Any] = {}
+    relays: dict[signal.Signals, Any] = {}
     try:
         if _is_relaying or threading.current_thread() is not threading.main_thread():
             return action()
@@ -486,6 +487,14 @@ def _refuse_if_strict(risk: str, shown: str) -> None:
 
 
 def _flush(fd: int) -> bool:
+    if sys.platform == "win32":  # whose fsync reports every failure as EBADF
+        kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+        if kernel32.FlushFileBuffers(ctypes.c_void_p(msvcrt.get_osfhandle(fd))):
+            return True
+        if (code := ctypes.get_last_error()) in (1, 50, 120):  # three ways to say "not supported"
+            return False
+        failure = ctypes.WinError(code)
+        raise failure if failure.errno in _NO_ROOM else OSError(errno.EIO, failure.strerror)
     if sys.platform == "darwin":  # whose fsync leaves it in the drive's cache
         with suppress(OSError):
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)

@@ -95,8 +95,11 @@ def _start_basic(problem, cure):
         "suresave_basic", os.path.join(_HERE, "basic_protection.py")
     )
     assert spec is not None and spec.loader is not None
-    module = util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = sys.modules.get(spec.name)
+    if module is None:
+        module = util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        sys.modules[spec.name] = module  # torch.compile imports a function's module by its name
     module.protect(sys.modules["torch"], problem, cure)
 
 
