@@ -157,13 +157,13 @@ def _emit(kind: Kind, level: int, message: str, once: str, details: dict[str, An
             listener(event)
 
 
-def _log(event: Event) -> None:
+def log(event: Event) -> None:
     if event.message and _logger.hasHandlers():
         _logger.log(event.level, event.message)
     elif event.message and _logger.isEnabledFor(event.level):
         print_message(event.message)
 
 
-listeners: list[Listener] = [_log]
+listeners: list[Listener] = [log]
 _topics: set[str] = set()
 _is_first_in_run: Callable[[str], bool] = lambda topic: True  # noqa: E731

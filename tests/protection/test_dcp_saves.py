@@ -159,7 +159,7 @@ def test_a_kill_in_mid_save_costs_only_stock_its_checkpoint(tmp_path, protected,
 
 @rigs.posix_only
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["new", "swapped", "moved in"])
+@pytest.mark.parametrize("case", ["new", "swapped", "by pointer"])
 def test_a_kill_at_any_moment_leaves_the_old_folder_or_the_new(tmp_path, case):
     save_on_ranks(1, tmp_path / "old")
     home, outcomes = tmp_path / "run", []
@@ -170,7 +170,7 @@ def test_a_kill_at_any_moment_leaves_the_old_folder_or_the_new(tmp_path, case):
             shutil.copytree(tmp_path / "old", home / "last")
 
         def arm(number=number):
-            if case == "moved in":  # as on a network file system
+            if case == "by pointer":  # as on a network file system
                 system.exchange = lambda one, other: False
             if dist.get_rank() == 0:
                 forked_ranks.kill_all_at_change(number, home)
@@ -178,10 +178,11 @@ def test_a_kill_at_any_moment_leaves_the_old_folder_or_the_new(tmp_path, case):
         # The long part, the commit over an old folder, is the coordinator's alone.
         if not killed_in_a_save(home / "last", True, arm, count=2 if case == "new" else 1):
             break
-        if case == "moved in":
-            outcomes.append(rigs.in_child(lambda: (protect(), values_in(home / "last"))[1]))
-        else:
-            outcomes.append(values_in(home / "last") if (home / "last").exists() else {1})
+        outcomes.append(values_in(home / "last") if (home / "last").exists() else {1})
+        if list(home.glob("last/.suresave-next-*")):
+            assert verify_shards(str(home / "last")).status == "ok"
+            assert not killed_in_a_save(home / "last", True, lambda: None, count=1)
+            assert not list(home.glob("last/.suresave-*"))
     assert {1} in outcomes and {2} in outcomes
     assert [each for each in outcomes if each not in ({1}, {2})] == []
 
@@ -205,6 +206,19 @@ def test_a_full_disk_fails_all_ranks_and_costs_only_stock_its_checkpoint(small_d
         assert reports + reports_too == 1
 
 
+def test_a_folder_that_is_a_mount_is_protected_too(small_disk):
+    save_on_ranks(1, disk := small_disk(6))
+    (disk / "notes.txt").touch()
+
+    def work(rank):
+        heard = protect(strict=True)
+        save(state(2, [rank]), disk)
+        return [event.details["flaw"] for event in heard.of("saved")]
+
+    assert jobs.run_ranks(2, work) == [[""], []]
+    assert (values_in(disk), sorted(os.listdir(disk))) == ({2}, [*FILES, "notes.txt"])
+
+
 @pytest.mark.slow
 def test_one_process_under_the_command_saves_and_loads_again(tmp_path):
     """What Windows can run of all this."""
@@ -222,7 +236,7 @@ def test_one_process_under_the_command_saves_and_loads_again(tmp_path):
         if hasattr(dcp, "async_save"):  # the program ends without waiting for it
             dcp.async_save({"w": torch.ones(5_000_000)}, checkpoint_id="out/new")
     """
-    result = rigs.run_protected(tmp_path, source)
+    result = rigs.run_protected(tmp_path, source, "--strict")
     assert result.stdout.split() == ["2.0", "2.0", *FILES[:2], "notes.txt"]
     assert "protected out" in result.stderr and "passed through" not in result.stderr
     if hasattr(dcp, "async_save"):

@@ -19,7 +19,7 @@ from suresave.repair.inspection import inspect_file
 from suresave.repair.salvaging import salvage
 from suresave.repair.verification import verify_file
 from suresave.storage.buffers import CHUNK_BYTES
-from suresave.storage.reading import Reader, PositionalReader
+from suresave.storage.reading import PositionalReader, Reader
 from tests.repair.samples import (
     CORPUS,
     assert_salvaged,

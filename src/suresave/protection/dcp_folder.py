@@ -6,14 +6,21 @@ group, and some ranks may run without suresave:
 1. Each rank marks its plan. If all have, the coordinator stages the folder, and answers with that.
 2. Each rank writes its files there. The coordinator adds the metadata, and commits.
 
+Where folders cannot be swapped, the metadata is the pointer of a `PointerTransaction`.
+
 An error in either is raised on all ranks, in DCP's `CheckpointException`.
 """
 
+import copy
 import os
+import pickle
+import posixpath
 import re
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +45,9 @@ from suresave.storage import (
     temporary_files,
     writer,
 )
+from suresave.storage.folder_transaction import PointerTransaction
+from suresave.storage.os import system
+from suresave.tensors import planning
 
 _OWN_FILES = re.compile(r"__\d+_\d+\.distcp|(__\d+)?\.metadata")
 _MOST_BYTES_AN_ITEM = 6000  # its archive's records and padding, and its entry in the metadata
@@ -107,6 +117,7 @@ class FolderWriter(ShardWriter):
         self._is_nested = dcp_saves.is_nested(run, folder)
         self._run = run if self._is_nested else folder_saves.with_its_own_folder(run)
         self._files: Staged | None = None  # on the coordinator
+        self._staged = folder_saves.Folder(folder)
         # Its answer: "is_stock", or the "hidden" folder and its "home", or empty for "directly".
         self._order: dict[str, Any] = {}
 
@@ -190,21 +201,54 @@ class FolderWriter(ShardWriter):
             folder = targets.real_path(self.shown)
             for name in (*names, self.metadata_name):
                 files.traits[os.path.join(folder, name)] = Traits()
+        if not any(report["is_apart"] for report in reports):
+            self._staged.by_pointer = partial(self._commit_by_pointer, metadata)
         self._staging.close()
+        self._discard_what_is_not_pointed_to()
         return None
+
+    def _commit_by_pointer(self, metadata: Metadata, staged: str) -> None:
+        target, places = self._target, metadata.storage_data
+        transaction = PointerTransaction.numbered(target, PointerTransaction.next_number(target))
+
+        def point_into(hidden: str) -> None:
+            moved = {
+                index: replace(place, relative_path=posixpath.join(hidden, place.relative_path))
+                for index, place in places.items()
+            }
+            (pointer := copy.copy(metadata)).storage_data = moved
+            data = memoryview(pickle.dumps(pointer))
+            self.write_file(self.metadata_name, planning.prepare_bytes(data))
+
+        self.folder = target
+        with small_files.naming_the_cause(self.shown):  # which also keeps it from being repeated
+            os.rename(staged, transaction.hidden)
+            system.flush_folder(target)
+            transaction.commit(transaction.files(), point_into)
+        transaction.discard()
+
+    def _discard_what_is_not_pointed_to(self) -> None:
+        """What a kill in `_commit_by_pointer` has left."""
+        for left in PointerTransaction.found_in(self._target):
+            with suppress(OSError):
+                pointer = Path(self._target, self.metadata_name).read_bytes()
+                is_ours = all(map(_OWN_FILES.fullmatch, folders.names_in(left.hidden)))
+                if is_ours and f"{left.name}/".encode() not in pointer:
+                    left.discard()
 
     def _stage(self, metadata: Metadata) -> None:
         run, target = self._run, self._target
         small_files.make_folder(run, self._homes[0])
         self._files = self._staging.enter_context(run.saving_a_folder())
         self._files.watch(target, is_counted=True)
+        self._discard_what_is_not_pointed_to()
         old = list(filter(_OWN_FILES.fullmatch, folders.names_in(target)))
         run.housekeeper.before_save(os.path.abspath(target), _tensor_bytes(metadata))
         why = self._why_in_place(metadata, old) if old else None
         staged = folder_saves.staged(
             run, target, self._homes, 1, replaced=old if why else (), why_unstaged=why
         )
-        self._staging.enter_context(staged)
+        self._staged = self._staging.enter_context(staged)
         if hidden := self._files.folder:
             home = self._homes.index(self._files.home)
             self._order = {"hidden": os.path.basename(hidden), "home": home}

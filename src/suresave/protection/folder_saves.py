@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,6 +31,7 @@ class Folder:
     path: str  # to write into
     absent_ranks: list[int] = field(default_factory=list)  # known to rank 0, after the commit
     stale: list[str] = field(default_factory=list)  # names in the target that go with the commit
+    by_pointer: Callable[[str], None] | None = None  # see `TrainerTransaction.commit`
 
 
 def why_not(ranks: int, device: Any, engines: Sequence[Any]) -> str | None:
@@ -105,8 +106,8 @@ def staged(
                 folder.absent_ranks = saves.finish(all_write=all_write)
                 # A rank on a disk that rank 0 does not see finds its hidden folder still there.
                 saves.commit(
-                    lambda: _commit(run, transaction, target, folder.stale),
-                    lambda: _commit(run, transaction and transaction.claim(), target, folder.stale),
+                    lambda: _commit(run, transaction, target, folder),
+                    lambda: _commit(run, transaction and transaction.claim(), target, folder),
                 )
             except BaseException as error:
                 is_last = saves.fail(error)
@@ -150,9 +151,7 @@ def _create(
     return None
 
 
-def _commit(
-    run: Run, transaction: TrainerTransaction | None, target: str, stale: list[str]
-) -> None:
+def _commit(run: Run, transaction: TrainerTransaction | None, target: str, folder: Folder) -> None:
     def warn() -> None:
         run.warn_of_risk(
             "the folder that is there cannot be swapped in one step",
@@ -163,7 +162,8 @@ def _commit(
 
     if transaction is not None:
         with small_files.reporting(run), small_files.naming_the_cause(target):
-            small_files.patiently(run, target, partial(transaction.commit, warn, stale))
+            commit = partial(transaction.commit, warn, folder.stale, folder.by_pointer)
+            small_files.patiently(run, target, commit)
 
 
 def _record(transaction: TrainerTransaction, *, has_failed: bool) -> None:

@@ -26,7 +26,7 @@ class Announcer:
         if not message or (self.is_on_its_own and _is_left_to_others(event)):
             return
         if self.is_on_its_own and _uses_the_library():
-            events._log(event)
+            events.log(event)
             return
         print_message(message)
         # The log may be on the disk that is full, which logging would report with a traceback.

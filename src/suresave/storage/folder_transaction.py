@@ -131,12 +131,16 @@ class TrainerTransaction(FolderTransaction):
         return folder_swap.marked_live(self.hidden)
 
     def commit(
-        self, before_merging: Callable[[], None] = lambda: None, stale: Collection[str] = ()
+        self,
+        before_merging: Callable[[], None] = lambda: None,
+        stale: Collection[str] = (),
+        by_pointer: Callable[[str], None] | None = None,
     ) -> None:
         """A folder that is there keeps the files that have no successor, but for the `stale` ones.
 
-        `before_merging` is called where an earlier checkpoint has to give way file by file. After
-        an error the commit may be repeated.
+        `before_merging` is called where an earlier checkpoint has to give way file by file. If the
+        format has a pointer, `by_pointer` is called instead, and takes over the folder of new
+        files. After an error the commit may be repeated.
         """
         hidden, home = self.hidden, self.home
         folders.flush_tree(hidden)
@@ -147,7 +151,10 @@ class TrainerTransaction(FolderTransaction):
                     if not os.path.islink(new):
                         atomic_file.inherit(os.path.join(home, os.path.relpath(new, hidden)), new)
                 if os.path.isdir(self.path) and not self._publish_in_one_step(stale, may_swap):
-                    self._decide(before_merging, stale)
+                    if by_pointer is None:
+                        self._decide(before_merging, stale)
+                    else:
+                        by_pointer(self.path)
                 elif folders.files_in(hidden):  # which the trainer has put beside its folder
                     _mark_decided(hidden)
             ready = _ready_name(hidden) if os.path.isdir(_ready_name(hidden)) else hidden
