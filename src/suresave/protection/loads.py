@@ -209,8 +209,8 @@ class _Check:
 
         file = _plain(self._file) or self._file
         is_plain = _plain(file) is not None
-        # Not a stream that is compressed or remote.
-        seeks = is_plain or type(file) is io.BytesIO or _plain(_whole_of(file)) is not None
+        # Not a stream that is compressed or remote, nor a buffer, for which threads do nothing.
+        seeks = is_plain or _plain(_whole_of(file)) is not None
         try:
             self._reader = checked_reader.CheckedReader(
                 stock_reader,
