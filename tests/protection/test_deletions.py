@@ -1,6 +1,7 @@
 """What a program deletes before it saves. `test_idioms` has the kills and the full disks."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -40,6 +41,7 @@ def test_only_the_last_of_a_series_waits_and_the_files_of_a_step_go_together(tmp
 def test_other_files_go_at_once(tmp_path):
     for name in ("train.log", "samples_1.pt", "linked.pt", "last.pt.tmp"):
         torch.save(1, tmp_path / name)
+    (tmp_path / "model.h5").write_bytes(b"\x89HDF")
     os.link(tmp_path / "linked.pt", tmp_path / "other")
     os.symlink("other", tmp_path / "latest.pt")
 
@@ -92,6 +94,19 @@ def test_after_a_failed_save_it_stays_until_one_succeeds(tmp_path):
     assert (protected(program)[0], os.listdir(tmp_path)) == (["step_1.pt"], ["step_3.pt"])
 
 
+@pytest.mark.parametrize(("behind", "is_said"), [(1, True), (2, False)])
+def test_a_folder_goes_at_once_and_if_it_was_the_last_that_is_said(tmp_path, behind, is_said):
+    def program():
+        for step in range(3):
+            shutil.rmtree(tmp_path / f"step_{step - behind}", ignore_errors=True)
+            (tmp_path / f"step_{step}").mkdir()
+            torch.save(weights(1), tmp_path / f"step_{step}" / "model.pt")
+
+    _, said = protected(program)
+    assert ("is not protected: it was not atomic, as the program deleted" in said) == is_said
+    assert len(os.listdir(tmp_path)) == behind
+
+
 def test_it_gives_way_to_a_file_that_counts_on_its_room(small_disk):
     torch.save(weights(4), (disk := small_disk(6)) / "last.pt")
 
@@ -106,11 +121,12 @@ def test_it_gives_way_to_a_file_that_counts_on_its_room(small_disk):
 
 @pytest.mark.slow
 def test_it_goes_at_the_end_of_a_program_unless_that_crashes(tmp_path):
-    endings = ["", "os._exit(0)", "raise MemoryError"]
+    in_a_handler = "torch.save(1, 'a.pt'); atexit.register(os.remove, 'a.pt')"
+    endings = ["", "os._exit(0)", "raise MemoryError", in_a_handler]
     for number in range(len(endings)):
         torch.save(weights(1, 1), tmp_path / f"model{number}.pt")
     source = f"""
-        import os, torch
+        import atexit, os, torch
         for number, ending in enumerate({endings!r}):
             if not os.fork():
                 os.remove(f"model{{number}}.pt")

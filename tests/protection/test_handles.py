@@ -260,6 +260,28 @@ def test_a_file_that_is_mounted_into_a_container_is_overwritten_at_the_close(old
     assert "will be overwritten in place" in said
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_read_only_file_gets_stocks_error_and_a_read_only_folder_an_overwrite(small_disk, strict):
+    disk = small_disk(9, "mode=755")
+    for name, mode in (("locked.pt", 0o444), ("last.pt", 0o666)):
+        torch.save(weights(1, 1), disk / name)
+        os.chmod(disk / name, mode)
+
+    def program():
+        with open(disk / "first.pt", "wb") as file:  # which imports all that it takes
+            torch.save(1, file)
+        os.chroot(disk)  # as that user may not pass the folders above
+        os.seteuid(65534)
+        with pytest.raises(PermissionError, match=r"^\[Errno 13"):
+            open("/locked.pt", "wb")  # noqa: SIM115
+        with open("/last.pt", "wb") as file:
+            torch.save(weights(1, 2), file)
+
+    _, said = protected(program, strict=strict)
+    assert "locked.pt" not in said and "as its folder is read-only" in said
+    assert (value_in(disk / "locked.pt"), value_in(disk / "last.pt")) == (1, 1 if strict else 2)
+
+
 ENDINGS = {
     "": 2,
     "os._exit(0)": 2,

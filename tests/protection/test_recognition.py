@@ -42,15 +42,16 @@ def test_names():
         train.log model.log model.json model.png train.bin val.npy results.pkl data.zip out.dat
         model_predictions.npy best_metrics.pkl data/0001.pt sample_7.pt features.pt a.pt.lock
         events.out.tfevents.1 __0_0.distcp .metadata.tmp checkpoints/notes a.pt.incomplete
-        checkpoints/history.pkl
+        checkpoints/history.pkl model/mel_1.npy
     """
     names = [*checkpoints.split(), *others.split()]
     assert list(filter(recognition.is_named_as_checkpoint, names)) == checkpoints.split()
 
 
 def test_the_function_that_writes_it_decides_a_mute_name():
-    names = ["ppo_cartpole.zip", "results.zip", "plot.png"]
+    names = ["ppo_cartpole.zip", "results.zip", "mel_1.npy"]
     assert [recognition.is_named_as_checkpoint(n, ["save"]) for n in names] == [True, False, False]
+    assert recognition.is_named_as_checkpoint("run7.pkl", ["open", "save_checkpoint"])
     assert not recognition.is_named_as_checkpoint(names[0], ["main", "savez"])
 
 

@@ -9,6 +9,7 @@ import inspect
 import io
 import os
 import pathlib
+import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -107,6 +108,7 @@ def _patch_builtins(run: Run) -> None:
     hooks |= {f: functools.partial(deletions.remove, f) for f in (os.remove, os.unlink)}
     movers = (os.rename, os.replace, os.link)
     hooks |= {f: functools.partial(renames.rename, run, f) for f in movers}
+    hooks[shutil.rmtree] = functools.partial(deletions.remove_tree, run, shutil.rmtree)
     hooking.replace_builtins(hooks)
     deletions.begin()
 

@@ -21,7 +21,7 @@ from suresave import events
 from suresave.events import Event
 from suresave.protection import pending, recognition
 from suresave.protection.keep import tracking
-from suresave.protection.keep.names import read_name
+from suresave.protection.keep.names import series_key
 from suresave.protection.protected_run import Run
 from suresave.storage import faults, targets
 from suresave.storage.targets import PathTarget
@@ -79,7 +79,8 @@ class _Deletion(pending.Change):
 
 def remove(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """In place of `os.remove` and `os.unlink`."""
-    caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+    frame = sys._getframe().f_back  # none for an exit handler
+    caller = str(frame and frame.f_globals.get("__name__")).partition(".")[0]
     is_plain = len(args) == 1 and not kwargs and isinstance(args[0], (str, bytes, os.PathLike))
     if not is_plain or caller == "suresave" or pending.is_own_call():
         return stock(*args, **kwargs)
@@ -100,6 +101,18 @@ def remove(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
+def remove_tree(run: Run, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """In place of `shutil.rmtree`. A folder goes at once, so the next save is not protected."""
+    if recent and args and targets.is_path(args[0]) and not pending.is_own_call():
+        with suppress(OSError, ValueError):
+            inside = os.path.join(targets.real_path(os.fsdecode(args[0])), "")
+            for path in list(recent):
+                is_last = _latest.get(series_key(path)) == path and os.path.exists(path)
+                if is_last and os.path.join(path, "").startswith(inside):
+                    run.deleted_last[series_key(path)] = time.monotonic()
+    return stock(*args, **kwargs)
+
+
 def begin() -> None:
     global _began
     _began = time.time()
@@ -116,14 +129,14 @@ def note_saved(path: str) -> None:
         _latest.clear()
         _names.clear()
     _names.add(os.path.basename(path))
-    _latest[_series_of(path)] = path
+    _latest[series_key(path)] = path
     recent.append(path)
     _failed.discard(path)
     if waiting := _waiting():
-        family = _series_of(path, loosely=True)
+        family = series_key(path, loosely=True)
         with pending.own_calls():
             for each in waiting:
-                each.has_successor |= _series_of(each.path, loosely=True) == family
+                each.has_successor |= series_key(each.path, loosely=True) == family
                 each.is_timed |= os.path.dirname(each.path) == os.path.dirname(path)
             # `G_100.pth` is of use only with `D_100.pth`.
             if all(each.has_successor for each in waiting if each.is_timed):
@@ -229,17 +242,13 @@ def _put_off(shown: str) -> bool:
 
 
 def _is_last(path: str, status: os.stat_result) -> bool:
-    if (latest := _latest.get(_series_of(path))) is not None:
+    if (latest := _latest.get(series_key(path))) is not None:
         return latest == path
     # Processes also pass files to each other, and ranks clear away an old run's before they look.
     ranks = sys.modules.get("torch.distributed")
     has_group = ranks is not None and ranks.is_available() and ranks.is_initialized()
     is_alone = not (ranks and has_group and ranks.get_world_size() > 1)
-    return is_alone and status.st_mtime < _began and recognition.is_named_as_checkpoint(path)
-
-
-def _series_of(path: str, *, loosely: bool = False) -> tuple[str, ...]:
-    """Loosely, also a metric or a run's number may differ."""
-    folder, name = os.path.split(path)
-    home, inner = os.path.split(folder)
-    return home, *(n.family if loosely else n.series for n in map(read_name, (inner, name)))
+    if not (is_alone and status.st_mtime < _began and recognition.is_named_as_checkpoint(path)):
+        return False
+    # Not model.h5: C code that opens the name anew would find the old file, and append to it.
+    return recognition.has_own_suffix(path) or recognition.holds_a_checkpoint(path)

@@ -55,7 +55,7 @@ class Handle(pending.Change):
         super().__init__()
         self._run, self.target, self.path, self._is_copy = run, target, target.path, is_copy
         self._access = os.O_RDWR if "+" in mode else os.O_WRONLY
-        self._pid, self._began = os.getpid(), time.perf_counter()
+        self.pid, self._began = os.getpid(), time.perf_counter()
         self._lock = threading.RLock()  # against `tick`
         self._failures = Failures()
         self._previous = self._version_at_path()
@@ -88,7 +88,7 @@ class Handle(pending.Change):
     def write(self, stock: Callable[[Any], int], data: Any) -> int:
         """All of it or nothing, so that a retry finds the file as it was."""
         view, done = memoryview(data), 0
-        if not (view.c_contiguous and view.nbytes) or self._pid != os.getpid():
+        if not (view.c_contiguous and view.nbytes) or self.pid != os.getpid():
             return stock(data)
 
         def attempt() -> None:
@@ -265,7 +265,7 @@ class Handle(pending.Change):
     @signals.transparent
     def close(self, *, is_dropped: bool) -> None:
         """Before the descriptor is closed. `is_dropped` if that is for want of a reference."""
-        if self._pid != os.getpid():
+        if self.pid != os.getpid():
             return
         with self._lock, pending.saving():
             try:

@@ -72,7 +72,7 @@ def hook_for(run: Run, stock: Callable[..., Any]) -> Callable[..., Any]:
     def open(*args: Any, **kwargs: Any) -> Any:
         mode = args[1] if len(args) > 1 else kwargs.get("mode")
         is_truncating = type(mode) is str and mode in _TRUNCATING
-        if is_truncating and (file := _open_checkpoint(run, sys._getframe(1), args, kwargs)):
+        if is_truncating and (file := _open_checkpoint(run, sys._getframe(), args, kwargs)):
             return file
         if not changes:
             return stock(*args, **kwargs)
@@ -88,7 +88,9 @@ def handle_under(file: object, depth: int = _DEEPEST_WRAPPING) -> "Handle | None
     """Ours, if `file` is it or writes into it, as a member of a ZIP does. None of its code runs."""
     raw = file.raw if type(file) in (io.BufferedWriter, io.BufferedRandom) else file  # type: ignore[attr-defined]
     if type(raw) is FileIO:
-        return None if raw.closed else raw.handle
+        return (
+            raw.handle if raw.handle and raw.handle.pid == os.getpid() and not raw.closed else None
+        )
     with suppress(AttributeError):
         fields = object.__getattribute__(raw, "__dict__").values() if depth else ()
         writers = (each for each in list(fields) if hasattr(type(each), "write"))
@@ -113,7 +115,7 @@ def _arguments(
 
 
 def _open_checkpoint(
-    run: Run, caller: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]
+    run: Run, hook: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """None if it is none, or if stock has its own error for this call."""
     try:
@@ -121,7 +123,9 @@ def _open_checkpoint(
     except TypeError:
         return None
     shown = os.fsdecode(name)
-    if pending.is_own_call() or temporary_files.PREFIX in shown:
+    if pending.is_own_call() or temporary_files.PREFIX in shown or sys.is_finalizing():
+        return None
+    if (caller := hook.f_back) is None:  # C code, such as an exit handler, which keeps no handle
         return None
     callers = (frame.f_code.co_name for frame, _ in islice(walk_stack(caller), _NEAREST_CALLERS))
     if not (

@@ -15,7 +15,7 @@ from suresave.events import Event
 from suresave.protection import journal, recognition, summary
 from suresave.protection.keep import tracking
 from suresave.protection.keep.housekeeping import Housekeeper
-from suresave.protection.keep.names import read_name
+from suresave.protection.keep.names import read_name, series_key
 from suresave.protection.keep.traits import Traits
 from suresave.protection.run_log import Entry, RunLog
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES, Settings
@@ -29,6 +29,7 @@ from suresave.storage.writer import Policy, not_atomic
 # More small files than this in a minute are a data set being written, not checkpoints.
 _BURST_FILES = 100
 _BURST_SECONDS = 60
+_JUST_BEFORE_SECONDS = 10
 
 
 @dataclass
@@ -86,6 +87,7 @@ class Run:
         self._buffered_count = 0
         self._rescue_copies: list[str] = []
         self.pending_flaw = ""  # of the next save, for which its predecessor has had to go
+        self.deleted_last: dict[tuple[str, ...], float] = {}  # by series: when its folder went
         self.buffered_traits: dict[int, Traits] = {}  # of the latest few, by size
         self.staged: Staged | None = None
         # By framework, what it calls its best checkpoints.
@@ -314,6 +316,9 @@ class Run:
         self, shown: str, path: str, nbytes: int, seconds: float, flaw: str, files: list[Entry]
     ) -> None:
         flaw, self.pending_flaw = flaw or self.pending_flaw, ""
+        deleted = self.deleted_last.pop(series_key(path), None) if self.deleted_last else None
+        if deleted is not None and time.monotonic() - seconds - deleted < _JUST_BEFORE_SECONDS:
+            flaw = flaw or not_atomic("the program deleted the previous one's folder first")
         events.record_saved(path, nbytes, flaw, seconds=seconds, **self._details_of(files))
         if nbytes >= CHECKPOINT_FROM_BYTES:
             size = phrasing.size(nbytes)

@@ -33,7 +33,8 @@ _DATA_WORD = re.compile(
     r"(data|dataset|batch|sample|item|feature|feat|embedding|latent|activation|logit|label|token"
     r"|pred|prediction|output|result|metric|stat|history|log|event|trace|image|cache)(e?s)?"
 )
-_SAVING_FUNCTION = re.compile(r"_?save(_(model|state|weights|agent))?|\w*(checkpoint|ckpt)")
+_SAVING_FUNCTION = re.compile(r"_?save_(model|state|weights|agent)|\w*(checkpoint|ckpt)")
+_FOLDER_WORD = re.compile(r"(checkpoint|ckpt|snapshot)s?")
 _TEMPORARY_MARK = re.compile(
     r"(\.(part|new|writing)|~)$|[._-](tmp(?![a-z])|temp(?![\w=-]))[\w.-]*$"  # a.pt.tmp-1, a_tmp.pt
     r"|^[._]?(tmp|temp)(?![a-z])[._-]?|^\.?tmp\w{8}(?!\w)"  # tmp.pt, and tempfile's
@@ -54,6 +55,10 @@ def is_temporary(path: str) -> bool:
     return _TEMPORARY_MARK.search(os.path.basename(path).lower()) is not None
 
 
+def has_own_suffix(path: str) -> bool:
+    return _OWN_SUFFIX.fullmatch(os.path.basename(path).lower()) is not None
+
+
 def is_named_as_checkpoint(path: str, callers: Iterable[str] = ()) -> bool:
     """`callers` are the names of the functions that write it, which count if the name is mute."""
     folder, name = os.path.split(path.lower())
@@ -71,7 +76,11 @@ def is_named_as_checkpoint(path: str, callers: Iterable[str] = ()) -> bool:
         return bool(words) or not _has(_DATA_WORD, around)  # not data/0001.pt
     if found[1] == name or _has(_DATA_WORD, around):
         return False
-    return _has(_CHECKPOINT_WORD, around[-1:]) or _has(_SAVING_FUNCTION, callers)
+    # A bare `save` also writes each array of a data set, but no ZIP.
+    return _has(_FOLDER_WORD, around[-1:]) or any(
+        _SAVING_FUNCTION.fullmatch(each) or (each == "save" and name.endswith(".zip"))
+        for each in callers
+    )
 
 
 def holds_a_checkpoint(path: str) -> bool:

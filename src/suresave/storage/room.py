@@ -68,6 +68,10 @@ class Refusal:
             return "the file system refuses renames" if cause == "rename-refused" else None
         if target.stock_renames:  # so it would fail too, and keep the previous file
             return None
+        if not os.access(
+            target.path, os.W_OK, effective_ids=os.access in os.supports_effective_ids
+        ):
+            return None
         if system.is_mapped(previous):  # the tensors being saved may lie in that very file
             return None
         if volumes.kind_of(target.folder) == "fuse.fusefat":  # truncating damages its tables

@@ -89,6 +89,13 @@ def read_name(name: str, spelt: str = "") -> Name:
     )
 
 
+def series_key(path: str, *, loosely: bool = False) -> tuple[str, ...]:
+    """Equal for the paths of one series. Loosely, also a metric or a run's number may differ."""
+    folder, name = os.path.split(path)
+    home, inner = os.path.split(folder)
+    return home, *(n.family if loosely else n.series for n in map(read_name, (inner, name)))
+
+
 def _role(token: re.Match[str], name: str, spelt: str) -> _Role:
     before = _WORD_BEFORE.search(name[: token.start()])
     after = _WORD_AFTER.match(name, token.end())
