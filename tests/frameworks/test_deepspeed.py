@@ -281,7 +281,7 @@ def test_the_rehearsal_reports_at_the_first_step_and_the_run_goes_on(tmp_path):
     assert "the save will not work" in refused and "lr_scheduler.notify" in refused
     assert "could not be rehearsed (ZeroDivisionError" in not_done
     assert "1.1 MB of frozen weights" in frozen
-    assert summary == "0 saves protected."
+    assert summary.startswith("0 saves protected. The run may have ended before its first save")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["results", "temp", "train.py"]
 
 

@@ -292,6 +292,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 def test_how_the_program_ends_with_the_handle_open(tmp_path):
     for number in range(len(ENDINGS)):
         torch.save(weights(2, 1), tmp_path / f"{number}.pt")
