@@ -51,8 +51,8 @@ def measure():
         "write a data set's file": each_call(lambda n: write(f"{n}.npy", "wb", b"x"), FILES),
         "rename it": each_call(lambda n: os.rename(f"{n}.npy", f"{n}.dat"), FILES),
         "delete it": each_call(lambda n: os.remove(f"{n}.dat"), FILES),
-        "torch.save into open": each_call(lambda _: durably("a.pt", torch.save, state), 2),
-        "pickle into open": each_call(lambda _: durably("model.pkl", pickle.dump, state), 2),
+        "torch.save into open": each_call(lambda _: durably("a.pt", torch.save, state), 6),
+        "pickle into open": each_call(lambda _: durably("model.pkl", pickle.dump, state), 6),
     }
 
 

@@ -158,8 +158,8 @@ def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> 
                 in_burst = handle is None and _before_writing(run, target, nbytes)
                 examination = None if in_burst else _examine(run, save.state, nbytes, prepared)
                 policy = run.policy(flush=not (in_burst or handle))
-                if recognition.is_temporary(target.shown) and not _size_of(target.path):
-                    policy = replace(policy, is_strict=False)
+                if policy.is_strict and recognition.is_temporary(target.shown):
+                    policy = replace(policy, is_strict=bool(_size_of(target.path)))
                 place = target if handle is None else handle.as_target(nbytes)
                 options = saving.Options(policy, is_counted=False)
                 outcome = saving.run_save(prepared, place, options).outcome
@@ -180,7 +180,8 @@ def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> 
     if prepared.plan.dropped or nbytes >= CHECKPOINT_FROM_BYTES:
         for message in prepared.plan.warnings:
             events.warning("state", f"Saving {target.shown}: {message}", once=message)
-    resume_warnings.warn_if_unusable(run, target.shown, save.state, prepared)
+    if not in_burst:
+        resume_warnings.warn_if_unusable(run, target.shown, save.state, prepared)
     small_files.warn_of(outcome)
     if handle is None:
         _report(run, target, nbytes, began, outcome.flaw, in_burst, examination)

@@ -12,7 +12,7 @@ from functools import partial
 from suresave import events, phrasing, signals
 from suresave.errors import CheckpointError, strict_refusal
 from suresave.events import Event
-from suresave.protection import journal, recognition, summary
+from suresave.protection import journal, summary
 from suresave.protection.keep import tracking
 from suresave.protection.keep.housekeeping import Housekeeper
 from suresave.protection.keep.names import read_name, series_key
@@ -166,6 +166,8 @@ class Run:
 
     def before_overwrite(self, target: PathTarget, reason: str) -> str | None:
         """Before other code writes to the path itself. Returns the rescue copy, if it made one."""
+        from suresave.protection import recognition  # of no use to the launcher
+
         if os.path.isfile(target.path) and os.path.getsize(target.path):
             self.warn_of_overwrite(target.shown, reason)
             return self.make_rescue_copy(target.path)

@@ -78,9 +78,10 @@ def take_report(path: str) -> Written | None:
 
 def rename(run: Run, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """In place of `os.rename`, `os.replace` and `os.link`."""
-    is_plain = len(args) == 2 and all(isinstance(a, (str, bytes, os.PathLike)) for a in args)
+    if pending.is_own_call() or len(args) != 2:
+        return stock(*args, **kwargs)
     has_folder = (kwargs.get("src_dir_fd"), kwargs.get("dst_dir_fd")) != (None, None)
-    if not is_plain or has_folder or pending.is_own_call():
+    if has_folder or not all(isinstance(each, (str, bytes, os.PathLike)) for each in args):
         return stock(*args, **kwargs)
     source, target = map(os.fsdecode, args)
     if temporary_files.PREFIX in source + target:
