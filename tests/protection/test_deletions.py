@@ -86,6 +86,8 @@ def test_after_a_failed_save_it_stays_until_one_succeeds(tmp_path):
         os.remove(tmp_path / "step_1.pt")
         with pytest.raises(Exception, match="lambda"):
             torch.save(lambda: 0, tmp_path / "step_2.pt")
+        with pytest.raises(FileNotFoundError):
+            os.rename(tmp_path / "step_1.pt", tmp_path / "backup.pt")
         rigs.forked(print).join()  # for which any other would go
         meanwhile = on_disk(tmp_path)
         torch.save(weights(1, 3), tmp_path / "step_3.pt")

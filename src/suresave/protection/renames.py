@@ -86,6 +86,8 @@ def rename(run: Run, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     source, target = map(os.fsdecode, args)
     if temporary_files.PREFIX in source + target:
         return stock(*args, **kwargs)
+    if deletions.is_deleted(pending.at(source, follow=False)):
+        os.lstat(source)  # which raises as for any file that is gone
     pending.settle(source)
     if stock.__name__ != "link" and deletions.is_deleted(pending.at(target, follow=False)):
         stock = os.replace  # in one step, also on Windows

@@ -43,7 +43,7 @@ def to_a_path(
         and not (os.path.isfile(target.path) and os.access(target.path, os.W_OK))
     )
     if is_refused or not os.path.isdir(target.folder):  # the library's error is the one to show
-        return save.stock(target.shown), _flush(target.path) if flush else ""
+        return save.stock(_as_given(save, target)), _flush(target.path) if flush else ""
 
     def attempt() -> tuple[Any, str]:
         nonlocal nbytes
@@ -134,15 +134,17 @@ def _overwrite(run: Run, save: "Save", target: PathTarget, reason: str) -> Any:
             _call(save, os.devnull)
         run.before_overwrite(target, reason)
         try:
-            result = _call(
-                save, target.path if isinstance(save.target, PathTarget) else save.target
-            )
+            result = _call(save, _as_given(save, target))
         except OSError as error:
             fate = f"It was being overwritten in place, as {reason}, and is now cut short."
             with fault_messages.naming_the_cause(target.shown, target.path, save.size(), fate=fate):
                 raise error from None
         _flush(target.path)
     return result
+
+
+def _as_given(save: "Save", target: PathTarget) -> Any:
+    return target.path if isinstance(save.target, PathTarget) else save.target
 
 
 def _flush(path: str) -> str:
