@@ -23,6 +23,8 @@ VERSION = 1
 Kind = Literal[
     # A run
     "started",
+    "restarted",
+    "not-restarted",  # though restarts were asked for
     "ended",
     "stopped",  # by a signal, after a last save
     "interrupted",  # by an exception or an exit in mid-step

@@ -9,6 +9,7 @@ import click
 from suresave.cli.paths import PATH
 from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
 from suresave.launcher import launch, pythons
+from suresave.phrasing import quoted
 from suresave.protection import settings
 
 
@@ -74,6 +75,32 @@ def _starts_trainer(argument: str) -> bool:
     is_flag=True,
     help="Fail instead of saving unprotected or in place, or loading a damaged file.",
 )
+@click.option(
+    "--resume",
+    is_flag=True,
+    help="Have a known trainer go on from the newest whole checkpoint in its own output folder.",
+)
+@click.option(
+    "--resume-from",
+    metavar="GLOB",
+    help="For any other trainer: where its checkpoints are, such as 'out/ckpt_*.pt'.",
+)
+@click.option(
+    "--resume-with",
+    metavar="ARGS",
+    help="What to append if one of those is whole, with {} for the newest: '--resume {}'.",
+)
+@click.option(
+    "--restarts",
+    metavar="N",
+    type=click.IntRange(min=0),
+    help="Start again, up to N times, after a failure that may pass. Implies --resume.",
+)
+@click.option(
+    "--every",
+    metavar="DURATION",
+    help="Have a known trainer also save by the clock: 90s, 10m, 1h.",
+)
 @click.pass_context
 def command(
     ctx: click.Context,
@@ -83,19 +110,39 @@ def command(
     unpicklable: Literal["drop", "raise"],
     grace: float,
     strict: bool,
+    resume: bool,
+    resume_from: str | None,
+    resume_with: str | None,
+    restarts: int | None,
+    every: str | None,
 ) -> None:
     """Run a trainer with its saves protected.
 
     That holds in every Python process that it starts. Its exit code is passed on.
     """
+    if (resume_from, resume_with) != (None, None) and not (
+        resume_from and (resume_with or "").strip()
+    ):
+        raise click.UsageError(
+            "--resume-from and --resume-with go together, as in: "
+            f"--resume-from {quoted('out/ckpt_*.pt')} --resume-with {quoted('--resume {}')}"
+        )
     try:
-        rules = dict(map(settings.parse_keep, keep))
         chosen = settings.Settings(
-            rules, wait_for_space, rescue_dir, unpicklable, grace=grace, strict=strict
+            dict(map(settings.parse_keep, keep)),
+            wait_for_space,
+            rescue_dir,
+            unpicklable,
+            grace=grace,
+            strict=strict,
+            resume=(resume or restarts is not None) and resume_from is None,
+            resume_from=resume_from,
+            resume_with=settings.parse_words(resume_with or ""),
+            every=None if every is None else settings.parse_duration(every),
         )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    launch.launch(_command_line(ctx.meta["trainer"]), chosen)
+    launch.launch(_command_line(ctx.meta["trainer"]), chosen, restarts or 0)
 
 
 def _command_line(words: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from importlib import util
 from typing import Literal
 
@@ -34,6 +35,8 @@ def install(
     unpicklable: Literal["raise", "drop"] = "drop",
     grace: float = DEFAULT_GRACE_SECONDS,
     strict: bool = False,
+    resume: bool = False,
+    every: str | timedelta | None = None,
 ) -> None:
     """Do for this process, and for those it starts from now on, what `suresave run` does.
 
@@ -46,6 +49,8 @@ def install(
         unpicklable: "raise" fails a save that holds a value which cannot be pickled.
         grace: The hang guard's grace time in seconds, as for `guard`. With 0 it only reports.
         strict: Fail instead of saving unprotected or in place, or loading a damaged file.
+        resume: Have a known trainer go on from the newest whole checkpoint in its output folder.
+        every: Have a known trainer also save by the clock, as "10m" or a timedelta.
     """
     if not isinstance(keep, Mapping):
         keep = dict(map(settings.parse_keep, [keep] if isinstance(keep, str) else keep))
@@ -53,15 +58,31 @@ def install(
     chosen = Settings(
         dict(keep), wait_for_space, rescue, unpicklable, os.getcwd(), grace=grace, strict=strict
     )
+    chosen = replace(chosen, resume=resume, every=_seconds(every))
     if (outer := settings.from_environment()) is not None:
         chosen = replace(
             chosen, ledger=outer.ledger, journal=outer.journal, launched=outer.launched
         )
+        if outer.launched:  # its restarts must not begin from zero
+            chosen = replace(
+                chosen,
+                resume=outer.resume or (resume and outer.resume_from is None),
+                resume_from=outer.resume_from,
+                resume_with=outer.resume_with,
+                every=chosen.every or outer.every,
+                attempt=outer.attempt,
+            )
     else:
         chosen = replace(chosen, ledger=run_log.create_folder())
         atexit.register(_finish, os.getpid())
     os.environ.update(chosen.environment(os.environ))
     activate(chosen)
+
+
+def _seconds(every: str | timedelta | None) -> float | None:
+    if isinstance(every, timedelta):
+        return every.total_seconds()
+    return None if every is None else settings.parse_duration(str(every))
 
 
 def activate(chosen: Settings | None = None) -> None:

@@ -22,10 +22,15 @@ from suresave.protection.summary import closing_words
 from suresave.storage.os import system
 from suresave.version import __version__
 
+if sys.platform == "win32":
+    from suresave.launcher.windows_job import Supervisor
+else:
+    from suresave.launcher.signal_relay import Supervisor
+
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
 
 
-def launch(command: Sequence[str], settings: Settings) -> NoReturn:
+def launch(command: Sequence[str], settings: Settings, restarts: int = 0) -> NoReturn:
     """Run `command`, and end as it did."""
     began, folder = time.monotonic(), os.getcwd()
     settings = replace(settings, ledger=run_log.create_folder(), journal=journal.create())
@@ -58,13 +63,8 @@ def _run(command: Sequence[str], environment: dict[str, str], log: run_log.RunLo
         return subprocess.Popen(command, env=environment, close_fds=False)
 
     if sys.platform == "win32":
-        from suresave.launcher.windows_job import supervise
-
         command = [shutil.which(command[0]) or command[0], *command[1:]]  # also finds a .bat file
-        return supervise(start)
-    from suresave.launcher.signal_relay import supervise
-
-    return supervise(start, on_sigterm=log.note_stop)
+    return Supervisor(log).run(start)
 
 
 def _explain_end(status: int, oom_kills_before: int | None) -> str | None:

@@ -15,12 +15,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from suresave.protection.run_log import RunLog
+
 assert sys.platform != "win32"
 
 _RELAYED = (
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM,
     signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU,
 )  # fmt: skip
+# After one of these no trainer is started again. The others may be a script's own.
+_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _SAME_SIGNAL_SECONDS = 1.0
 
 # It reports its signals on stdout, and echoes each question after them. If its stdin ends without
@@ -44,40 +48,57 @@ if trainer:
 """
 
 
-def supervise(
-    start: Callable[[], "subprocess.Popen[bytes]"], on_sigterm: Callable[[], None]
-) -> int:
-    """Start the trainer, relay signals until it ends, and return its status."""
-    # What is ignored, as under nohup, stays so for the trainer too.
-    numbers = [number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN]
-    inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    own, own_writer = os.pipe()
-    os.set_blocking(own, False)
-    os.set_blocking(own_writer, False)
-    signal.set_wakeup_fd(own_writer)
-    for number in (*numbers, signal.SIGCHLD):
-        signal.signal(number, lambda *_: None)
+class Supervisor:
+    """From its start on, the launcher's signals are noted and passed on, and do not end it."""
 
-    def receive() -> list[int]:
+    def __init__(self, log: RunLog) -> None:
+        self.stop_signal = 0  # the first that asked the run to end
+        self._log = log
+        # What is ignored, as under nohup, stays so for the trainer too.
+        self._numbers = [n for n in _RELAYED if signal.getsignal(n) is not signal.SIG_IGN]
+        self._own, own_writer = os.pipe()
+        os.set_blocking(self._own, False)
+        os.set_blocking(own_writer, False)
+        signal.set_wakeup_fd(own_writer)
+        for number in (*self._numbers, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+
+    def run(self, start: Callable[[], "subprocess.Popen[bytes]"]) -> int:
+        """Start the trainer, relay signals until it ends, and return its status."""
+        inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+        with _Witness(self._numbers) as witness:
+            signal.pthread_sigmask(signal.SIG_SETMASK, inherited_mask)
+            trainer = start()
+            witness.tell(str(trainer.pid))
+            witness.forget()  # the trainer missed those from before its start
+            while trainer.poll() is None:
+                # The timeout covers a SIGCHLD that our own parent has blocked.
+                select.select([self._own, *witness.channel], [], [], 1)
+                for received, is_witnessed in witness.compare(self._receive):
+                    if not (is_witnessed and _in_our_group(trainer)):
+                        trainer.send_signal(received)
+                    if received == signal.SIGTERM:
+                        self._log.note_stop()  # after it, as the trainer's own reaction comes first
+            self._receive()
+            return trainer.returncode
+
+    def pause(self, seconds: float) -> None:
+        """While no trainer runs. A request to stop ends it early."""
+        until = time.monotonic() + seconds
+        while True:
+            if signal.SIGUSR1 in self._receive():
+                self.stop_signal = self.stop_signal or signal.SIGUSR1
+            if self.stop_signal or (left := until - time.monotonic()) <= 0:
+                return
+            select.select([self._own], [], [], left)
+
+    def _receive(self) -> list[int]:
         try:
-            return [number for number in os.read(own, 256) if number in numbers]
+            received = [n for n in os.read(self._own, 256) if n in self._numbers]
         except BlockingIOError:
             return []
-
-    with _Witness(numbers) as witness:
-        signal.pthread_sigmask(signal.SIG_SETMASK, inherited_mask)
-        trainer = start()
-        witness.tell(str(trainer.pid))
-        witness.forget()  # the trainer missed those from before its start
-        while trainer.poll() is None:
-            # The timeout covers a SIGCHLD that our own parent has blocked.
-            select.select([own, *witness.channel], [], [], 1)
-            for received, is_witnessed in witness.compare(receive):
-                if not (is_witnessed and _in_our_group(trainer)):
-                    trainer.send_signal(received)
-                if received == signal.SIGTERM:
-                    on_sigterm()  # after it, as the trainer's own reaction comes first
-        return trainer.returncode
+        self.stop_signal = self.stop_signal or next((n for n in received if n in _ENDING), 0)
+        return received
 
 
 def _in_our_group(trainer: "subprocess.Popen[bytes]") -> bool:

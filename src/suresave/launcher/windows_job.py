@@ -8,7 +8,10 @@ import ctypes
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable
+
+from suresave.protection.run_log import RunLog
 
 assert sys.platform == "win32"
 
@@ -30,14 +33,29 @@ class _Limits(ctypes.Structure):
     )
 
 
-def supervise(start: Callable[[], "subprocess.Popen[bytes]"]) -> int:
-    """Start the trainer, wait until it ends, and return its status."""
-    # The console sends these to the trainer itself. Ignoring them would be inherited.
-    for number in (signal.SIGINT, signal.SIGBREAK):
-        signal.signal(number, lambda *_: None)
-    trainer = start()
-    _tie_to_this_process(trainer.pid)
-    return trainer.wait()
+class Supervisor:
+    """From its start on, Ctrl+C is noted, and does not end the launcher."""
+
+    def __init__(self, log: RunLog) -> None:
+        self.stop_signal = 0  # the first that asked the run to end
+        # The console sends these to the trainer itself. Ignoring them would be inherited.
+        for number in (signal.SIGINT, signal.SIGBREAK):
+            signal.signal(number, self._note)
+
+    def run(self, start: Callable[[], "subprocess.Popen[bytes]"]) -> int:
+        """Start the trainer, wait until it ends, and return its status."""
+        trainer = start()
+        _tie_to_this_process(trainer.pid)
+        return trainer.wait()
+
+    def pause(self, seconds: float) -> None:
+        """While no trainer runs. A request to stop ends it early."""
+        until = time.monotonic() + seconds
+        while not self.stop_signal and (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, 0.1))
+
+    def _note(self, number: int, frame: object) -> None:
+        self.stop_signal = self.stop_signal or number
 
 
 def _tie_to_this_process(pid: int) -> None:

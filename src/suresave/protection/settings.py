@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Literal
@@ -17,6 +19,10 @@ STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "start
 DEFAULT_WAIT_SECONDS = 3600
 CHECKPOINT_FROM_BYTES = 1_000_000  # smaller files are protected alike, but pass without a word
 
+_UNIT_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
+_UNIT_SECONDS |= {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+_AMOUNT = re.compile(r"(\d+\.?\d*|\.\d+) *([a-z]*) *")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -30,8 +36,16 @@ class Settings:
     launched: bool = False  # by `suresave run`, as opposed to `install()`
     grace: float = DEFAULT_GRACE_SECONDS
     strict: bool = False
+    resume: bool = False  # a known trainer goes on from its own output folder
+    resume_from: str | None = None  # a glob
+    resume_with: tuple[str, ...] = ()
+    every: float | None = None  # in seconds
+    attempt: int = 0  # how often the launcher has restarted the trainer
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "resume_with", tuple(self.resume_with))
+        if self.every is not None and not 0 < self.every < math.inf:
+            raise ValueError(f"The time between saves must be above 0, not {self.every}.")
         for glob, count in self.keep.items():
             if not (isinstance(glob, str) and glob and isinstance(count, int) and count >= 1):
                 raise ValueError(f"keep needs a glob and a count from 1 up, not {glob}={count}.")
@@ -44,6 +58,11 @@ class Settings:
             if targets.is_url(self.rescue_dir):
                 raise ValueError("The rescue folder must be a local or mounted path, not a URL.")
             object.__setattr__(self, "rescue_dir", os.path.abspath(self.rescue_dir))
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether this run takes up where an earlier attempt has left off."""
+        return self.resume or self.resume_from is not None
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """The variables that put a child process under these settings."""
@@ -81,3 +100,27 @@ def parse_keep(rule: str) -> tuple[str, int]:
             f"{rule!r} is not of the form GLOB=N with N from 1 up, such as 'G_*.pth=3'."
         )
     return glob, int(count)
+
+
+def parse_duration(text: str) -> float:
+    """In seconds, of `90s`, `10m`, `1.5h` or `1h30m`."""
+    spelled = text.strip().lower()
+    parts = [
+        (n, unit[:-1] if unit[3:].endswith("s") else unit) for n, unit in _AMOUNT.findall(spelled)
+    ]
+    # A bare number could as well be steps, or minutes as in SLURM.
+    if not parts or _AMOUNT.sub("", spelled) or any(u not in _UNIT_SECONDS for _, u in parts):
+        raise ValueError(f"{text!r} is not a duration with its unit, such as 90s, 10m or 1h.")
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
+
+
+def parse_words(text: str) -> tuple[str, ...]:
+    """Split at spaces outside quotes, with nothing expanded."""
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if os.name == "nt":
+        words.escape = ""  # a backslash separates folders
+    try:
+        return tuple(words)
+    except ValueError as error:
+        raise ValueError(f"Cannot split {text!r} into arguments: {str(error).lower()}.") from None
