@@ -167,6 +167,17 @@ def _mixed(bases: tuple[type, type]) -> Any:
     return type(own.__name__, bases, {**names, "_unmixed": getattr(own, "_unmixed", own)})
 
 
+def own_error_in(error: BaseException | None) -> CheckpointError | None:
+    """The outermost of the chain that a traceback shows."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, CheckpointError):
+            return error
+        seen.add(id(error))
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return None
+
+
 def strict_refusal(risk: str) -> CheckpointError:
     """`risk` is a sentence on what would happen without `--strict`."""
     return CheckpointError(

@@ -46,7 +46,7 @@ def explain(returncode: int, oom_kills: int | None) -> str | None:
         return None
     if (status := returncode & 0xFFFFFFFF) >= _NTSTATUS_ERROR and not -256 < returncode < 0:
         return _windows_crash(status) if status < 0xD0000000 else None
-    name = _signal_name(returncode)
+    name = signal_name(returncode)
     ended = f"The process was killed by {name}."
     if returncode > 0:
         ended = f"The exit code {returncode} is how a shell reports death by {name}."
@@ -64,7 +64,7 @@ def explain(returncode: int, oom_kills: int | None) -> str | None:
     return ended if returncode < 0 else None
 
 
-def _signal_name(returncode: int) -> str | None:
+def signal_name(returncode: int) -> str | None:
     number = -returncode if returncode < 0 else returncode - _SHELL_SIGNAL_BASE
     if number == 9:  # Windows has no name for it, but Docker and WSL report it there
         return "SIGKILL"

@@ -9,7 +9,7 @@ from suresave.diagnosis import log_reader, own_log_messages, parsing
 from suresave.diagnosis.failed_operation import telling_frame
 from suresave.diagnosis.parsed_log import Event, Line, Log, search
 from suresave.diagnosis.rules import Clue, Confidence, all_rules
-from suresave.errors import Cause, CheckpointError
+from suresave.errors import Cause, own_error_in
 
 _DOUBT: dict[Confidence, int] = {"certain": 0, "likely": 1, "possible": 2}
 _MOST_QUOTED = 4
@@ -50,31 +50,25 @@ def diagnose(stream: BinaryIO) -> Diagnosis:
 
 
 def diagnose_text(text: str) -> Diagnosis:
-    return reason(_parse_text(text))
+    return reason(parse_text(text))
 
 
 def diagnose_error(error: BaseException) -> list[Finding]:
     text = "".join(traceback.format_exception(error))
-    if (own := _own_error_in(error)) is None:
+    if (own := own_error_in(error)) is None:
         return diagnose_text(text).findings
-    clue, log = own_log_messages.REPORTED, _parse_text(text)  # the log shows which advice fits
+    clue, log = own_log_messages.REPORTED, parse_text(text)  # the log shows which advice fits
     echoes = [] if own is error else [Line(text.count("\n"), type(error).__name__)]
     advice = all_rules()[own.cause].advise(log)
     return [Finding(own.cause, clue.confidence, clue.reason, [], echoes, advice)]
 
 
-def _own_error_in(error: BaseException | None) -> CheckpointError | None:
-    """The outermost of the chain that a traceback shows."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if isinstance(error, CheckpointError):
-            return error
-        seen.add(id(error))
-        error = error.__cause__ if error.__suppress_context__ else error.__context__
-    return None
+def is_echo(event: Event) -> bool:
+    """Whether it is one of the errors that follow from another, often in another process."""
+    return bool(search(_ECHOES, event.headline))
 
 
-def _parse_text(text: str) -> Log:
+def parse_text(text: str) -> Log:
     encoded = io.BytesIO(text.encode("utf-8", "replace"))
     pieces = iter(lambda: encoded.read(log_reader.PIECE_BYTES), b"")
     return parsing.parse(log_reader.lines_worth_parsing(pieces))
@@ -178,7 +172,7 @@ def _earlier(event: Event) -> list[Event]:
 
 def _unexplained(readings: list[_Reading], log: Log) -> Event | None:
     """The first error of the final crash, unless a rule explains a part of that crash."""
-    raised = [e for e in log.events if e.kind and not search(_ECHOES, e.lines[0].text)]
+    raised = [e for e in log.events if e.kind and not is_echo(e)]
     if first := [event for event in raised if event.reported_first]:
         return None if any(reading.event in first for reading in readings) else first[0]
     final = [event for event in raised if not log.went_on(event.line, raised[-1].line)]
@@ -217,7 +211,7 @@ def _echoes(root: Event, explained: set[Event], log: Log) -> list[Line]:
         if not event.kind or event is root or event.line < root.line:
             continue
         follows = root in _earlier(event) and event not in explained
-        if follows or (search(_ECHOES, event.lines[0].text) and event.text != root.text):
+        if follows or (is_echo(event) and event.text != root.text):
             echoes.setdefault(event.lines[0].text, event.lines[0])
     return list(echoes.values())[:_MOST_QUOTED]
 

@@ -13,17 +13,18 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from suresave import diagnosis, events, signals
-from suresave.errors import CheckpointError
+from suresave import events, signals
 from suresave.formats.identify import HEAD_BYTES, is_torch_archive
 from suresave.frameworks import Adapter, Hook
 from suresave.protection import (
+    crashes,
     dcp_saves,
     deletions,
+    fresh_start,
     hooking,
     loads,
     opening,
@@ -64,7 +65,7 @@ def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
     _patch_write_bytes(run)
     _patch_builtins(run)
     loads.patch(torch, run)
-    _explain_crashes()
+    crashes.watch(run)
     return []
 
 
@@ -137,24 +138,6 @@ def _patch_write_bytes(run: Run) -> None:
     pathlib.Path.write_bytes = write_bytes  # type: ignore[method-assign]
 
 
-def _explain_crashes() -> None:
-    earlier_hook = sys.excepthook
-
-    def excepthook(
-        kind: type[BaseException], error: BaseException, where: TracebackType | None
-    ) -> None:
-        earlier_hook(kind, error, where)
-        rescuing = sys.modules.get("suresave.protection.state_rescue")  # only once there was a save
-        if rescuing is not None and not (sys.flags.inspect or hasattr(sys, "ps1")):
-            rescuing.take(error)
-        if isinstance(error, Exception) and not isinstance(error, CheckpointError):  # ours says it
-            with suppress(Exception):
-                if why := diagnosis.explain_error(error):
-                    events.error("crashed", why)
-
-    sys.excepthook = excepthook
-
-
 def _patch_grad_scaler(module: ModuleType, run: Run) -> list[Hook]:
     """It keeps no count of the updates that it skips, so they are counted here."""
     for name in ("GradScaler", "ShardedGradScaler"):
@@ -212,6 +195,8 @@ def _patch_process_groups(module: ModuleType, run: Run) -> list[Hook]:
 ADAPTER = Adapter(
     {
         "torch": _patch_saves,
+        "suresave.loading": loads.watch_load,
+        "suresave.saving": fresh_start.watch_saves,
         "torch.jit": torch_writers.patch_jit,
         "torch.export": torch_writers.patch_export,
         "torch.distributed.distributed_c10d": _patch_process_groups,

@@ -26,7 +26,7 @@ _FIELDS = frozenset(
     | {"fits", "free_bytes", "signal", "command", "folder", "release", "status", "source"}
 )
 # Only the run's own processes have a use for these.
-_BOOKKEEPING = frozenset({"log", "written", "buffered", "staging", "matched"})
+_BOOKKEEPING = frozenset({"log", "written", "buffered", "staging", "matched", "began", "read"})
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}(\.older)?\.jsonl(\.lock)?")
 _OPTION = re.compile(r"--[a-z][a-z0-9_.-]*(?==|$)|-[a-zA-Z]$")
 _HIDDEN = "..."
@@ -37,18 +37,26 @@ _OLDEST_SECONDS = 90 * 86400
 _RESERVED_BYTES = 64 << 10
 
 
-def create() -> str | None:
-    """The path of a new run's journal, for which the oldest ones make way."""
-    import platformdirs  # only the launcher needs it
+def state_folder(name: str) -> str | None:
+    """One of ours in the user's state folder, created if need be."""
+    import platformdirs  # few processes need it
 
     try:
-        folder = os.path.join(platformdirs.user_state_dir("suresave", appauthor=False), "runs")
+        folder = os.path.join(platformdirs.user_state_dir("suresave", appauthor=False), name)
         if not os.path.isabs(folder):  # a user without a home, as in some containers
             return None
         os.makedirs(folder, 0o700, exist_ok=True)
-        _prune(folder)
     except Exception:  # which one, for such a user, depends on the release of platformdirs
         return None
+    return folder
+
+
+def create() -> str | None:
+    """The path of a new run's journal, for which the oldest ones make way."""
+    if (folder := state_folder("runs")) is None:
+        return None
+    with suppress(OSError):
+        _prune(folder)
     return os.path.join(folder, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.jsonl")
 
 

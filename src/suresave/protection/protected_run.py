@@ -48,7 +48,10 @@ class Staged:
 
     def watch(self, target: str, *, is_counted: bool) -> None:
         """Call it before any rank writes. A save inside another's is a part of that."""
+        from suresave.protection import fresh_start  # of no use to the launcher
+
         if not self.target:
+            fresh_start.before_save(target, is_folder=True)
             self.target, self.is_counted = target, is_counted
             self._before = _listing(targets.real_path(target)) if is_counted else {}
 
@@ -343,7 +346,9 @@ class Run:
 
     def _details_of(self, files: list[Entry]) -> dict[str, object]:
         best = self.housekeeper.best_held(files[0]["path"]) if files else []
-        return {"files": files, "best": best}
+        restarts = self.settings.attempt, os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        attempt = f"{self.settings.ledger} {restarts}"
+        return {"files": [file | {"attempt": attempt} for file in files], "best": best}
 
     def _warn_unprotected(self, nbytes: int, reason: str) -> None:
         events.warning(

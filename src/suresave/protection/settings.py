@@ -13,7 +13,7 @@ from suresave.distributed.guard import DEFAULT_GRACE_SECONDS, check_grace
 from suresave.storage import targets
 
 # Private: the launcher's way to talk to its children, not a way to configure anything.
-_VARIABLE = "SURESAVE_RUN"
+VARIABLE = "SURESAVE_RUN"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 DEFAULT_WAIT_SECONDS = 3600
@@ -67,14 +67,14 @@ class Settings:
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """The variables that put a child process under these settings."""
         return {
-            _VARIABLE: json.dumps(asdict(self)),
+            VARIABLE: json.dumps(asdict(self)),
             "PYTHONPATH": os.pathsep.join([STARTUP_FOLDER, *_other_paths(inherited)]),
         }
 
 
 def outside_a_run(inherited: Mapping[str, str]) -> dict[str, str]:
     """All variables for a child process that is to be under no settings."""
-    kept = {name: value for name, value in inherited.items() if name != _VARIABLE}
+    kept = {name: value for name, value in inherited.items() if name != VARIABLE}
     return kept | {"PYTHONPATH": os.pathsep.join(_other_paths(inherited))}
 
 
@@ -86,9 +86,9 @@ def _other_paths(inherited: Mapping[str, str]) -> list[str]:
 
 
 def from_environment() -> Settings | None:
-    if _VARIABLE not in os.environ:
+    if VARIABLE not in os.environ:
         return None
-    given = json.loads(os.environ[_VARIABLE])
+    given = json.loads(os.environ[VARIABLE])
     # The launcher may be of another release than this process.
     return Settings(**{f.name: given[f.name] for f in fields(Settings) if f.name in given})
 

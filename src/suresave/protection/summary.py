@@ -37,10 +37,12 @@ def summarize(log: RunLog, idle_globs: list[str]) -> str:
         causes = ", ".join(dict.fromkeys(event["cause"] for event in failed))
         parts.append(f"{len(failed)} failed ({causes})")
     if deleted := log.of_kind("deleted"):
-        without_links = {str(event.get("orders", event)): event for event in deleted}
+        without_links = {str(event.get("orders") or event): event for event in deleted}
         steps = _checkpoints(list(without_links.values()))
         freed = phrasing.size(sum(event["nbytes"] for event in deleted))
         parts.append(f"--keep deleted {phrasing.count(len(steps), 'checkpoint')} ({freed})")
+    if restarts := log.of_kind("restarted"):
+        parts.append(phrasing.count(len(restarts), "restart"))
     lines = ["; ".join(parts) + "."]
     lines += [f"{_counted(saves, 'not protected')}: {flaw}." for flaw, saves in by_flaw.items()]
     lines += _passed_through(log)

@@ -178,11 +178,12 @@ def _kill_helpers(parent: psutil.Process, rank_pids: Collection[int]) -> None:
     for child in parent.children():
         with suppress(psutil.Error, OSError):
             is_detached = sys.platform != "win32" and os.getsid(child.pid) != os.getsid(0)
-            # A tracker removes the shared memory of those who have died, and then exits.
-            is_tracker = any(
-                "resource_tracker" in word or "torch_shm_manager" in word
-                for word in child.cmdline()
-            )
-            if not (child.pid in rank_pids or is_detached or is_tracker):
+            if not (child.pid in rank_pids or is_detached or is_tracker(child)):
                 _kill_helpers(child, rank_pids)
                 child.kill()
+
+
+def is_tracker(process: psutil.Process) -> bool:
+    """A tracker removes the shared memory of those who have died, and then exits."""
+    words = process.cmdline()
+    return any("resource_tracker" in word or "torch_shm_manager" in word for word in words)

@@ -246,7 +246,7 @@ class StatusExchange:
         is_plain_exit = first is not None and first.place == "failed" and not first.error
         if not (found.reason == "death" and is_plain_exit and found.ends_in_seconds):
             self._local_ranks.claim("final-message")
-            exits.briefly(lambda: events.error("guard-ending", text))
+            exits.briefly(lambda: events.error("guard-ending", text, reason=found.reason))
             message = verdict.headline(found, statuses)
         else:
             message = text

@@ -5,9 +5,18 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
 
 from suresave import events, phrasing
-from suresave.protection.keep import callers, deleting, folder_growth, step_series, tracking
+from suresave.protection.keep import (
+    callers,
+    deleting,
+    earlier_files,
+    folder_growth,
+    step_series,
+    tracking,
+)
 from suresave.protection.keep.names import Pattern, read_name
 from suresave.protection.keep.step_series import Match, Series
 from suresave.protection.keep.tracking import SavedFile, Tracker
@@ -42,6 +51,8 @@ class Housekeeper:
         }
         self._tracker = Tracker(self.is_ruled)
         self._saves: list[Entry] = []  # one for each file
+        self._earlier: dict[int, Entry] = {}  # of earlier launches, with orders below 0
+        self._homes: set[str] = set()  # the folders for which those have been recalled
         self._last_at: dict[str, int] = {}  # each path's latest save
         self._events_seen = self._saves_seen = 0
         self._ruled: set[int] = set()  # the saves whose files a rule has matched
@@ -117,10 +128,9 @@ class Housekeeper:
         for event in entries[self._events_seen :]:
             best = frozenset(event.get("best", ()))
             for file in event.get("files", ()):
-                fields = file.get("traits", {})
-                traits = Traits(**{**fields, "samples": tuple(fields.get("samples", ()))})
+                known = {"time": event["time"], "traits": Traits.of(file.get("traits", {}))}
                 self._last_at[file["path"]] = len(self._saves)
-                self._saves.append({**file, "time": event["time"], "traits": traits, "best": best})
+                self._saves.append({"attempt": "", **file, **known, "best": best})
             if event["kind"] == "deleted":
                 for order in event.get("orders", ()):
                     self._tracker.note_deletion(order)
@@ -159,18 +169,49 @@ class Housekeeper:
 
     def _apply_rules(self, files: list[SavedFile]) -> int:
         """Returns how many folder entries it has looked at."""
+        files = self._with_forgotten_best([*self._earlier_beside(files), *files])
         all_series = step_series.series_of(files, list(self._rules.values()))
         checkpoints = [each for series in all_series for each in series.checkpoints]
-        self._ruled = {file.order for each in checkpoints for file in each.files}
+        self._ruled = {f.order for each in checkpoints for f in each.files if f.order >= 0}
+        # What no save of this launch follows may be another run's.
+        own = [series for series in all_series if series.checkpoints[-1].order >= 0]
         for glob in self._idle_globs():
             if any(series.rule is self._rules[glob] for series in all_series):
                 self._matched_globs.add(glob)
                 events.record("matched", glob=glob)
-        self._warn_of_strays(all_series)
+        self._warn_of_strays(own)
+        entries_searched = self._delete_surplus(all_series, own)
+        for home in self._homes:
+            there = (file for each in checkpoints if each.home == home for file in each.files)
+            earlier_files.remember(home, filter(self._tracker.is_unchanged, set(there)))
+        return entries_searched
+
+    def _earlier_beside(self, files: list[SavedFile]) -> list[SavedFile]:
+        """What earlier launches of this run wrote where this one saves."""
+        if not self._settings.goes_on:
+            return []
+        splits = (rule.pattern.split(f.path) for rule in self._rules.values() for f in files)
+        for home in sorted({split[0] for split in splits if split} - self._homes):
+            self._homes.add(home)
+            for save in reversed(earlier_files.recall(home)):
+                self._earlier[-1 - len(self._earlier)] = save
+        own = {file.path for file in files}
+        return [f for f in self._tracker.locate(self._earlier, self._earlier) if f.path not in own]
+
+    def _with_forgotten_best(self, files: list[SavedFile]) -> list[SavedFile]:
+        """A restarted trainer may not know its best any more. It stays until it names another."""
+        saves = chain(reversed(self._saves), self._earlier.values())  # the newest first
+        named = next((save for save in saves if save["best"]), None) if self._homes else None
+        if named is None or not self._saves or named["attempt"] == self._saves[-1]["attempt"]:
+            return files
+        return [replace(file, best=file.best or named["best"]) for file in files]
+
+    def _delete_surplus(self, all_series: list[Series], own: list[Series]) -> int:
         if not (old := step_series.surplus(all_series)):
             return 0
         wanted = deleting.Wanted(old)
-        if old := step_series.surplus(all_series, wanted):
+        followed = {each for series in own for each in series.checkpoints}
+        if old := step_series.surplus(all_series, lambda c: c not in followed or wanted(c)):
             # The trainer's own renames of the successors may not be durable yet.
             newest = [series.checkpoints[-1] for series in all_series if series.checkpoints[1:]]
             paths = [path for each in newest for path in (each.path, each.files[0].path)]
@@ -194,7 +235,8 @@ class Housekeeper:
                     once=f"whole {checkpoint.home} {why}",
                 )
                 return
-            orders = sorted({file.order for file in checkpoint.files})
+            # Each process numbers the files of earlier launches for itself.
+            orders = sorted({file.order for file in checkpoint.files if file.order >= 0})
             nbytes = deleting.delete(checkpoint)
             events.record("deleted", path=checkpoint.path, nbytes=nbytes, orders=orders)
         except FileNotFoundError:  # another rank was quicker

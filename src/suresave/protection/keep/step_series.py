@@ -188,8 +188,9 @@ def _follows(old: Match, new: Match, rule: Rule) -> bool:
         return True
     if any(a > b for a, b in pairs) and not name.is_short:
         return False
-    if before.is_live and after.is_live and not name.is_short:  # two models, each in training
-        return False
+    is_restart = old.files[0].attempt != new.files[0].attempt
+    if before.is_live and after.is_live and not (name.is_short or is_restart):
+        return False  # two models, each in training
     if after.has_optimizer and not after.model:  # whose momentum has no memory to speak of
         return True
     is_spelt_out = rule.pattern.spells_out(name)

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -24,6 +24,7 @@ class SavedFile:
     writer: str = ""  # the rank, or its name within a checkpoint that is a folder
     traits: Traits = field(default=Traits(), compare=False)
     best: frozenset[str | int] = field(default=frozenset(), compare=False)  # the trainer's, by then
+    attempt: str = ""  # which start of the trainer wrote it
 
 
 def fingerprint(path: str) -> dict[str, int]:
@@ -42,7 +43,9 @@ class Tracker:
         self._listings: dict[str, dict[int, list[str]]] = {}
         self.entries_searched = 0  # by the latest `locate`
 
-    def locate(self, saves: Sequence[Entry], orders: Sequence[int]) -> list[SavedFile]:
+    def locate(
+        self, saves: Sequence[Entry] | Mapping[int, Entry], orders: Iterable[int]
+    ) -> list[SavedFile]:
         """Every name that the files of these saves have now. A changed file is ours no longer."""
         files, self.entries_searched = {}, 0
         for order in orders:
@@ -57,6 +60,7 @@ class Tracker:
                     save["writer"],
                     save["traits"],
                     save["best"],
+                    save["attempt"],
                 )
         self._listings.clear()
         return list(files.values())

@@ -4,8 +4,9 @@ import array
 import base64
 import functools
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 _SAME_MODEL_FROM = 0.5  # the correlation of the weights. Chance gives that once in 7,000 samples
 
@@ -19,6 +20,11 @@ class Traits:
     has_optimizer: bool = False
     samples: tuple[str, ...] = ()  # of some tensors, by `pack`
     non_finite: int = 0  # how many tensors hold NaN or infinity. Some always do, such as masks
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> "Traits":
+        """From JSON."""
+        return cls(**{**fields, "samples": tuple(fields.get("samples", ()))})
 
     def has_same_tensors(self, other: "Traits") -> bool:
         return bool(self.live) and self.live == other.live

@@ -155,6 +155,27 @@ def start():
         sys.meta_path.insert(0, _TorchWatcher())
 
 
+def _record_a_crash():
+    # type: () -> None
+    """For the launcher, which restarts no bug. Full protection keeps its own record."""
+    try:
+        if not hasattr(sys, "last_value") or (outcome and outcome[0] == "full"):
+            return
+        import json
+        import time
+        import traceback
+
+        error = sys.last_value
+        text = "".join(traceback.format_exception(type(error), error, sys.last_traceback))
+        event = {"version": 1, "kind": "crashed", "time": time.time(), "pid": os.getpid()}
+        event.update(traceback=text[-30000:], without_torch=outcome is None)
+        path = os.path.join(json.loads(os.environ["SURESAVE_RUN"])["ledger"], "events")
+        with open(path, "ab", 0) as log:
+            log.write((json.dumps(event) + "\n").encode())
+    except Exception:
+        pass
+
+
 def _run_the_shadowed_one():
     # type: () -> None
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
@@ -170,6 +191,9 @@ def _run_the_shadowed_one():
 
 if __name__ == "sitecustomize":
     if "SURESAVE_RUN" in os.environ and sys.version_info[0] >= 3:
+        import atexit  # which is built in
+
+        atexit.register(_record_a_crash)
         start()
     _run_the_shadowed_one()
 elif __name__ == "_suresave_enabled":
