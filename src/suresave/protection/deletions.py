@@ -19,9 +19,10 @@ from typing import Any
 
 from suresave import events
 from suresave.events import Event
-from suresave.protection import pending, recognition
+from suresave.formats import recognition
+from suresave.formats.names import series_key
+from suresave.protection import pending
 from suresave.protection.keep import tracking
-from suresave.protection.keep.names import series_key
 from suresave.protection.protected_run import Run
 from suresave.storage import faults, targets
 from suresave.storage.targets import PathTarget

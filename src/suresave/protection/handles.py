@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 from suresave import events, signals
 from suresave.errors import CheckpointError, Unsaved
-from suresave.protection import deletions, pending, recognition, renames, small_files
+from suresave.formats import recognition
+from suresave.protection import deletions, pending, renames, small_files
 from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run
 from suresave.protection.renames import Written

@@ -12,10 +12,10 @@ from functools import partial
 from suresave import events, phrasing, signals
 from suresave.errors import CheckpointError, strict_refusal
 from suresave.events import Event
+from suresave.formats.names import read_name, series_key
 from suresave.protection import journal, summary
 from suresave.protection.keep import tracking
 from suresave.protection.keep.housekeeping import Housekeeper
-from suresave.protection.keep.names import read_name, series_key
 from suresave.protection.keep.traits import Traits
 from suresave.protection.run_log import Entry, RunLog
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES, Settings
@@ -169,7 +169,7 @@ class Run:
 
     def before_overwrite(self, target: PathTarget, reason: str) -> str | None:
         """Before other code writes to the path itself. Returns the rescue copy, if it made one."""
-        from suresave.protection import recognition  # of no use to the launcher
+        from suresave.formats import recognition  # of no use to the launcher
 
         if os.path.isfile(target.path) and os.path.getsize(target.path):
             self.warn_of_overwrite(target.shown, reason)
@@ -324,7 +324,8 @@ class Run:
         deleted = self.deleted_last.pop(series_key(path), None) if self.deleted_last else None
         if deleted is not None and time.monotonic() - seconds - deleted < _JUST_BEFORE_SECONDS:
             flaw = flaw or not_atomic("the program deleted the previous one's folder first")
-        events.record_saved(path, nbytes, flaw, seconds=seconds, **self._details_of(files))
+        details = self._details_of(files) | _for_the_journal(files)
+        events.record_saved(path, nbytes, flaw, seconds=seconds, **details)
         if nbytes >= CHECKPOINT_FROM_BYTES:
             size = phrasing.size(nbytes)
             if flaw:
@@ -362,9 +363,21 @@ def _described(traits: Mapping[str, Traits], folder: str | None) -> list[Entry]:
     for path, each in traits.items():
         writer = os.environ.get("RANK", "") if folder is None else os.path.basename(path)
         with suppress(OSError):
-            known = tracking.fingerprint(path)
-            files.append({"path": path, "writer": writer, "traits": asdict(each), **known})
+            fields = asdict(each)
+            # Apart, as a launcher of an earlier release refuses traits that it does not know.
+            known = {"has_diverged": fields.pop("has_diverged"), **tracking.fingerprint(path)}
+            files.append({"path": path, "writer": writer, "traits": fields, **known})
     return files
+
+
+def _for_the_journal(files: list[Entry]) -> dict[str, object]:
+    """What tells a good checkpoint from a bad one and from a side file, as far as it is known."""
+    found: dict[str, object] = {}
+    if examined := [file for file in files if file["traits"]["layout"]]:
+        found["non_finite"] = any(file["has_diverged"] for file in examined)
+        if (has_weights := any(f["traits"]["model"] for f in examined)) or examined == files:
+            found["has_weights"] = has_weights
+    return found
 
 
 def _listing(folder: str) -> dict[str, dict[str, int]]:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from suresave import events, phrasing
+from suresave.formats.names import read_name
 from suresave.protection.keep.housekeeping import Housekeeper
-from suresave.protection.keep.names import read_name
 from suresave.protection.run_log import Entry, RunLog
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.storage import failed_saves, folder_transaction, folders

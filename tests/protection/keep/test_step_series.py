@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from suresave.protection.keep.names import Pattern
+from suresave.formats.names import Pattern
 from suresave.protection.keep.step_series import Rule, series_of, surplus
 from suresave.protection.keep.tracking import SavedFile
 from suresave.protection.keep.traits import Traits, pack

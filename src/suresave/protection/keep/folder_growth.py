@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from suresave.formats.names import Pattern, read_name
 from suresave.policy import forecast
 from suresave.protection.keep import step_series
-from suresave.protection.keep.names import Pattern, read_name
 from suresave.protection.keep.step_series import Match
 from suresave.protection.keep.tracking import SavedFile
 from suresave.protection.keep.traits import kinship

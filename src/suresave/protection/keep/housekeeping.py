@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import chain
 
 from suresave import events, phrasing
+from suresave.formats.names import Pattern, read_name
 from suresave.protection.keep import (
     callers,
     deleting,
@@ -17,7 +18,6 @@ from suresave.protection.keep import (
     step_series,
     tracking,
 )
-from suresave.protection.keep.names import Pattern, read_name
 from suresave.protection.keep.step_series import Match, Series
 from suresave.protection.keep.tracking import SavedFile, Tracker
 from suresave.protection.keep.traits import Traits

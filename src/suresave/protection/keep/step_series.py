@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from suresave.formats.checkpoint import Checkpoint
+from suresave.formats.names import Name, Pattern, read_name
 from suresave.policy import retention
-from suresave.protection.keep.names import Name, Pattern, read_name
 from suresave.protection.keep.tracking import SavedFile
 from suresave.protection.keep.traits import Traits, kinship
 

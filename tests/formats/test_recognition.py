@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from suresave.protection import recognition
+from suresave.formats import recognition
 
 STATE = {"weight": torch.ones(40_000), "step": 1}
 
