@@ -22,6 +22,7 @@ class Checkpoint:
     is_whole: bool = True  # its save came to its end
     is_best: bool = False  # by its trainer's word
     interrupted: bool = False  # saved in mid-step
+    beside: tuple[str, ...] = ()  # the other files of its step, as D_200.pth is to G_200.pth
     # A Checkpointer's has one of these two.
     label: "Label | None" = None
     problem: BadFileError | OSError | None = None

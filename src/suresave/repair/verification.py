@@ -4,7 +4,7 @@ import os
 import re
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -63,12 +63,16 @@ class Verdict:
 def verify_file(path: str, stages: Stages = no_progress) -> Verdict:
     try:
         with open_scan(path) as scan:
-            try:
-                check_data(scan, stages(os.path.basename(path), scan.reader.nbytes))
-            except BadFileError as error:  # it shrank
-                scan.refuse(error)
+            return verify_scan(path, scan, stages)
     except OSError as error:
         return Verdict.failing(path, None, [problem_of(error)])
+
+
+def verify_scan(path: str, scan: Scan, stages: Stages) -> Verdict:
+    try:
+        check_data(scan, stages(os.path.basename(path), scan.reader.nbytes))
+    except BadFileError as error:  # it shrank
+        scan.refuse(error)
     if problems := problems_of(scan):
         can_salvage = scan.pickle is not None and scan.format != "torchscript"
         return replace(Verdict.failing(path, scan.format, problems), can_salvage=can_salvage)
@@ -79,7 +83,12 @@ def verify_file(path: str, stages: Stages = no_progress) -> Verdict:
     return Verdict(path, scan.format, "ok" if checked else "unverified", None, scan.remarks)
 
 
-def verify_shards(path: str, stages: Stages = no_progress) -> Verdict:
+def verify_shards(
+    path: str,
+    stages: Stages = no_progress,
+    look_at: Callable[[Shard, Scan], None] = lambda shard, scan: None,
+) -> Verdict:
+    """`look_at` gets each shard that is intact."""
     with open_folder(path) as folder:
         if (tree := tree_of(folder)) is None:
             return Verdict.failing(path, SHARDED_FORMAT, folder.problems)
@@ -91,6 +100,7 @@ def verify_shards(path: str, stages: Stages = no_progress) -> Verdict:
         for shard, found in examine(folder, shards, progress, direct=True):
             if isinstance(found, Scan):
                 is_checked = is_checked and found.has_all_checksums
+                look_at(shard, found)
             elif found is OPAQUE:
                 is_checked, is_opaque = False, True
             else:
@@ -136,7 +146,7 @@ def _under(top: str) -> Iterator[str | Verdict]:
         except OSError as error:
             yield Verdict.failing(path, _FOLDER_FORMAT, [problem_of(error)])
             continue
-        entries.sort(key=lambda entry: _natural_order(entry.name))
+        entries.sort(key=lambda entry: natural_order(entry.name))
         if shard_scan.is_sharded(path):
             yield path
             entries = [entry for entry in entries if not shard_scan.is_part(entry.name)]
@@ -146,14 +156,14 @@ def _under(top: str) -> Iterator[str | Verdict]:
         waiting += [
             entry.path for entry in reversed(entries) if entry.is_dir(follow_symlinks=False)
         ]
-        yield from (entry.path for entry in entries if _is_checkpoint(entry.path))
+        yield from (entry.path for entry in entries if is_checkpoint(entry.path))
 
 
-def _natural_order(name: str) -> list[int | str]:
+def natural_order(name: str) -> list[int | str]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def _is_checkpoint(path: str) -> bool:
+def is_checkpoint(path: str) -> bool:
     name = os.path.basename(path)
     if _CHECKPOINT_NAME.fullmatch(name) and not _NOT_TORCH_NAME.fullmatch(name):
         return not os.path.isdir(path)
