@@ -26,11 +26,13 @@ Kind = Literal[
     "restarted",
     "not-restarted",  # though restarts were asked for
     "ended",
+    "stopping",  # a request to stop has come, and waits for a save
     "stopped",  # by a signal, after a last save
     "interrupted",  # by an exception or an exit in mid-step
     "crashed",
     "log",  # the trainer has a log file
     "unknown-version",
+    "not-notified",  # a service of --notify has failed
     "internal-error",  # of suresave's own, in spite of which the run goes on
     # A save
     "saved",
@@ -55,7 +57,8 @@ Kind = Literal[
     "forecast",
     "paused",
     "unpaused",
-    "deleted",
+    "deleted",  # by --keep
+    "rotated",  # deleted by the trainer, or by a Checkpointer's rules
     "matched",  # a glob of --keep, for the first time
     "retention",  # a rule does not work as its user may think
     # Health
@@ -65,6 +68,9 @@ Kind = Literal[
     # A resume
     "resumed",
     "passed-over",
+    "began",  # the first process of an attempt
+    "read",  # a file that may be a checkpoint
+    "from-zero",  # the trainer was stopped, as it had read none
     "damaged",
     "remark",
     # Ranks

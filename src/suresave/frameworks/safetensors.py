@@ -1,4 +1,4 @@
-"""safetensors' `save_file`, which `save_model` and Hugging Face's trainers call too."""
+"""safetensors' `save_file`, which `save_model` and HF's trainers call too, and its loads."""
 
 import functools
 import sys
@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from suresave.frameworks import Adapter, Hook
-from suresave.protection import hooking
+from suresave.protection import hooking, loads
 from suresave.protection.protected_run import Run
 
 _RENAMES_FROM = (0, 8)
@@ -43,4 +43,15 @@ def _patch(module: ModuleType, run: Run) -> list[Hook]:
     return []
 
 
-ADAPTER = Adapter({"safetensors.torch": _patch})
+def _patch_reader(package: ModuleType, run: Run) -> list[Hook]:
+    """Every load goes through this class, which opens the file in Rust, in its `__new__`."""
+
+    def opened(self: Any, filename: Any = None, *args: Any, **kwargs: Any) -> None:
+        loads.note_read(filename, sys._getframe().f_back)
+
+    if run.settings.goes_on:
+        package.safe_open.__init__ = opened
+    return []
+
+
+ADAPTER = Adapter({"safetensors": _patch_reader, "safetensors.torch": _patch})

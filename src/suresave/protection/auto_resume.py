@@ -37,7 +37,9 @@ def choose(
     """
     from suresave.distributed import coordinator, internals  # which need torch
     from suresave.distributed.lockstep import Lockstep
+    from suresave.protection import fresh_start
 
+    fresh_start.trust_the_trainer()
     folder = os.fspath(folder)
     choice = Choice(None, [])
 

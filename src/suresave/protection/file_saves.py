@@ -16,11 +16,12 @@ import psutil
 
 from suresave import events, phrasing, saving, signals
 from suresave.errors import CheckpointError, Unsaved, also
+from suresave.formats import recognition
 from suresave.protection import (
     deletions,
+    fresh_start,
     opening,
     pending,
-    recognition,
     renames,
     resume_warnings,
     small_files,
@@ -75,6 +76,7 @@ def redirect(run: Run, save: Save) -> Any:
     run, f = own_run.get(run), save.target
     if type(f) is io.BytesIO:
         return _to_a_buffer(run, save)
+    fresh_start.before_save(f, save.state)
     if targets.is_path(f) and not deletions.is_deleted(pending.at(f)):
         pending.settle(f)  # the program has it open for writing too
     try:
@@ -288,9 +290,8 @@ def _warn_if_not_finite(run: Run, shown: str, examination: Examination | None) -
     if examination is not None and examination.non_finite:
         kept = " --keep spares the last checkpoint from before that." if run.settings.keep else ""
         names = phrasing.listing(examination.non_finite)
-        events.warning(
-            "non-finite", f"{shown} has NaN or infinite values in {names}.{kept}", once="non-finite"
-        )
+        words = f"{shown} has NaN or infinite values in {names}.{kept}"
+        events.warning("non-finite", words, once="non-finite", path=run.final_name(shown))
 
 
 def _offer_a_rescue(run: Run, save: Save, error: Exception) -> None:

@@ -9,6 +9,7 @@ import io
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType, ModuleType
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
@@ -22,7 +23,10 @@ from suresave.errors import (
     TruncatedFileError,
     also,
 )
+from suresave.protection import fresh_start, hooking, pending
+from suresave.protection.hooking import Call, Seam
 from suresave.protection.protected_run import Run
+from suresave.storage import targets
 
 if TYPE_CHECKING:
     from suresave.tensors.checked_reader import CheckedReader
@@ -51,6 +55,7 @@ class _Source(NamedTuple):
 
 
 def patch(torch: ModuleType, run: Run) -> None:
+    fresh_start.begin(run)
     serialization = vars(torch.serialization)
     open_file, open_archive = map(serialization.get, ("_open_file_like", "_open_zipfile_reader"))
     if not (callable(open_file) and isinstance(open_archive, type)):
@@ -90,6 +95,49 @@ def patch(torch: ModuleType, run: Run) -> None:
     serialization.update(_open_file_like=open_file_like, _open_zipfile_reader=OpenedArchive)
 
 
+def note_opening(path: Any, caller: FrameType | None) -> None:
+    """The program has opened a file to read bytes, as pickle, numpy and zipfile do."""
+    while (package := _module_of(caller).partition(".")[0]) in sys.stdlib_module_names:
+        if caller is None or package == "shutil":  # a copy is no load
+            return
+        caller = caller.f_back
+    is_ours = package == "suresave" or pending.is_own_call()
+    if not is_ours and _module_of(caller) != "torch.serialization":  # which tells how it went
+        note_read(path, caller)
+
+
+def note_read(path: Any, caller: FrameType | None, *, has_failed: bool | None = None) -> None:
+    """For `fresh_start`, which has no use for the samples of a data set."""
+    if (watch := fresh_start.watch) is not None and targets.is_path(path) and not _is_in_worker():
+        path = os.fsdecode(path)
+        if not _is_in_burst(caller) or fresh_start.is_surely_named(path):
+            watch.note_read(path, has_failed=has_failed)
+
+
+def watch_load(module: ModuleType, run: Run) -> list[tuple[Seam, Callable[[Run, Call], Any]]]:
+    """For a module whose `load` reads its file unseen."""
+    is_watched = run.settings.goes_on and hasattr(module, "load")
+    return [(hooking.find(module, "load", "f"), _load)] if is_watched else []
+
+
+def _load(run: Run, call: Call) -> Any:
+    f = call["f"]
+    path = f if targets.is_path(f) else getattr(f, "name", None)
+    caller = sys._getframe(2)
+    try:
+        result = call.proceed()
+    except Exception:
+        note_read(path, caller, has_failed=True)
+        raise
+    note_read(path, caller, has_failed=False)
+    return result
+
+
+def _is_in_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
 def _is_trainers_load(frame: FrameType) -> bool:
     """Others open files with the same two, and `suresave.load` does its own checks."""
     is_load = frame.f_code.co_name == "load" and _module_of(frame) == "torch.serialization"
@@ -102,8 +150,7 @@ def _module_of(frame: FrameType | None) -> str:
 
 def _is_due(file: Any, load: FrameType) -> bool:
     """False for a sample of a data set, which a check would slow."""
-    data = sys.modules.get("torch.utils.data")
-    if data is not None and data.get_worker_info() is not None:
+    if _is_in_worker():
         return False  # each epoch has new workers, which would start to count anew
     if not _is_in_burst(load.f_back):
         return True
@@ -161,6 +208,9 @@ class _OpenedFile:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
         try:
+            if fresh_start.watch is not None and _is_trainers_load(load := sys._getframe(1)):
+                path = getattr(_plain(_whole_of(self._file) or self._file), "name", None)
+                note_read(path, load, has_failed=error is not None)
             is_whole_file = error is not None and self._is_at_start and _plain(self._file)
             if (
                 is_whole_file

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from suresave import signals
 from suresave.errors import CheckpointError
-from suresave.protection import deletions, pending, recognition, renames
+from suresave.formats import recognition
+from suresave.protection import deletions, fresh_start, loads, pending, renames
 from suresave.protection.protected_run import Run
 from suresave.storage import targets, temporary_files
 from suresave.storage.targets import PathTarget
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from suresave.protection.handles import Handle
 
 _TRUNCATING = frozenset({"wb", "bw", "w+b", "wb+", "bw+", "b+w", "+wb", "+bw"})
+_READING = frozenset({"rb", "br", "r+b", "rb+"})
 _NEAREST_CALLERS = 8
 # They say for themselves what they do not protect.
 _LEFT_ALONE = ("suresave.", "torch.distributed.checkpoint")
@@ -74,6 +76,8 @@ def hook_for(run: Run, stock: Callable[..., Any]) -> Callable[..., Any]:
         is_truncating = type(mode) is str and mode in _TRUNCATING
         if is_truncating and (file := _open_checkpoint(run, sys._getframe(), args, kwargs)):
             return file
+        if fresh_start.watch is not None and type(mode) is str and mode in _READING:
+            loads.note_opening(args[0] if args else kwargs.get("file"), sys._getframe().f_back)
         if not changes:
             return stock(*args, **kwargs)
         if len(args) < 8 and pending.at(args[0] if args else kwargs.get("file")):
@@ -147,6 +151,10 @@ def _open(run: Run, caller: FrameType, name: Any, mode: str, buffering: int) -> 
         return None
     is_copy = (caller.f_globals.get("__name__"), caller.f_code.co_name) in _COPIERS
     source = caller.f_locals.get("fsrc") if is_copy else None
+    if source is not None:
+        fresh_start.before_move(os.fsdecode(source.name), target.shown)
+    elif not is_copy:
+        fresh_start.before_save(target)
     # A move from another disk is the last step of that file's save.
     moved = renames.take_report(source.name) if source else None
     handle = Handle(run, target, mode, is_copy=is_copy and moved is None)

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from suresave import events, signals
-from suresave.protection import deletions, pending, recognition
+from suresave.formats import recognition
+from suresave.protection import deletions, fresh_start, pending
 from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run
 from suresave.storage import folders, targets, temporary_files, writer
@@ -89,6 +90,7 @@ def rename(run: Run, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     if deletions.is_deleted(pending.at(source, follow=False)):
         os.lstat(source)  # which raises as for any file that is gone
     pending.settle(source)
+    fresh_start.before_move(source, target)
     if stock.__name__ != "link" and deletions.is_deleted(pending.at(target, follow=False)):
         stock = os.replace  # in one step, also on Windows
     elif pending.at(target, follow=False) or os.path.isdir(source):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from suresave.protection import hooking, pending
+from suresave.protection import hooking, loads, pending
 from suresave.protection.hooking import Call, Seam
 from suresave.protection.protected_run import Run
 from suresave.storage import memory, room, targets
@@ -23,11 +23,12 @@ def patch_jit(jit: ModuleType, run: Run) -> Hooks:
     return [
         (hooking.find(jit, "save", "m", "f"), _jit_save),
         (hooking.find(module, "save", "self", "f"), _module_save),
+        *loads.watch_load(jit, run),
     ]
 
 
 def patch_export(export: ModuleType, run: Run) -> Hooks:
-    return [(hooking.find(export, "save", "ep", "f"), _export_save)]
+    return [(hooking.find(export, "save", "ep", "f"), _export_save), *loads.watch_load(export, run)]
 
 
 def _jit_save(run: Run, call: Call) -> Any:
