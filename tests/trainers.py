@@ -30,19 +30,33 @@ def free_port():
 class Job:
     """A running script. As a context manager, it leaves no process behind.
 
-    `options` are those of `suresave run`. With `ranks`, torchrun starts that many.
+    `options` are those of `suresave run`. With `ranks`, torchrun starts that many, under the
+    options in `torchrun`. `host` is one of `tests.hosts`.
     """
 
     def __init__(
-        self, environment, script, *arguments, cwd, protected, ranks=None, options=(), env=None
+        self,
+        environment,
+        script,
+        *arguments,
+        cwd,
+        protected,
+        ranks=None,
+        options=(),
+        env=None,
+        torchrun=(),
+        host=None,
     ):
         python, port = python_of(environment), free_port()
         command = [python, script, *arguments]
         if ranks:
             launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-            command[1:1] = ["-m", "torch.distributed.run", *launch, f"--master-port={port}"]
+            launch += [f"--master-port={port}", *torchrun]
+            command[1:1] = ["-m", "torch.distributed.run", *launch]
         if protected:
             command = [python, "-m", "suresave", "run", *options, "--", *command]
+        if host is not None:
+            command, env = [*host.enter, f"--wdns={cwd}", *command], host.variables | (env or {})
         variables = {
             **os.environ,
             "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",

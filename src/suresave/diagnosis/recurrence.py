@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from suresave.diagnosis import exit_status, reasoning
-from suresave.diagnosis.parsed_log import Event, search
+from suresave.diagnosis.parsed_log import Event, Log, search
 from suresave.errors import SUMMARIES, Cause
 from suresave.phrasing import printable
 
-_PASSING_CAUSES: frozenset[Cause] = frozenset(
-    {"disk-full", "quota-exceeded", "file-locked", "temp-staging", "storage-lost", "rename-refused"}
-    | {"host-memory", "device-memory", "rank-race", "rank-hang", "unclassified"}
-)  # type: ignore[assignment]
+_PASSING_CAUSES: tuple[Cause, ...] = (
+    "disk-full", "quota-exceeded", "file-locked", "temp-staging", "storage-lost", "rename-refused",
+    "host-memory", "device-memory", "rank-race", "rank-hang", "unclassified",
+)  # fmt: skip
 # Any other class may be a library's word for a fault of the network, and so gets a second try.
 _BUG = (
     r"^(?:Type|Value|Key|Index|Attribute|Name|UnboundLocal|Assertion|Import|ModuleNotFound|Syntax"
@@ -28,6 +28,7 @@ _FAULT = (
 _BUG_ON_A_DEVICE = r"device-side assert"
 # What a parent raises for its child's error, which it quotes.
 _WRAPPER = r"ChildFailedError|CalledProcessError|ProcessRaisedException|RayTaskError"
+_NATIVE_CRASH = r"\bSIG(?:SEGV|ABRT|BUS|FPE|ILL)\b"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Failure:
     identity: str | None = None
 
 
+LOST_PROCESS = Failure("one of its processes was lost", "follows another")
+
+
 def of_cause(cause: Cause) -> Failure:
     outlook: Literal["lasting", "passing"] = "passing" if cause in _PASSING_CAUSES else "lasting"
     return Failure(f"{SUMMARIES[cause]} [{cause}]", outlook, cause, identity=cause)
@@ -47,12 +51,15 @@ def of_cause(cause: Cause) -> Failure:
 
 def of_traceback(text: str) -> Failure:
     log = reasoning.parse_text(text)
+    raised = [event for event in log.events if event.kind and not search(_WRAPPER, event.headline)]
+    if not any(_is_its_own(event, log) for event in raised):
+        if crash := search(_NATIVE_CRASH, text):
+            words = f"one of its processes died of {crash[0]}"
+            return Failure(words, "passing", identity=words)
+        return LOST_PROCESS
     findings = reasoning.reason(log).findings
     if findings and findings[0].confidence != "possible":
         return of_cause(findings[0].cause)
-    raised = [event for event in log.events if event.kind and not search(_WRAPPER, event.headline)]
-    if not raised or any(map(reasoning.is_echo, raised)):
-        return Failure("one of its processes was lost", "follows another")
     last = raised[-1]
     frame = last.frames[-1] if last.frames else None
     place = f" at {os.path.basename(frame.path)}:{frame.line}" if frame else ""
@@ -73,8 +80,15 @@ def of_exit(status: int, oom_kills: int | None) -> Failure:
     return Failure(words, "passing", identity=None if name == "SIGKILL" else words)
 
 
+def _is_its_own(event: Event, log: Log) -> bool:
+    # Outside a job of many ranks, a broken connection is an error in its own right.
+    is_network = event.kind.startswith(("Connection", "BrokenPipe"))
+    return not reasoning.is_echo(event) or (is_network and not log.distributed)
+
+
 def _is_bug(event: Event) -> bool:
     if event.says(_BUG_ON_A_DEVICE):
         return True
     is_vague = event.kind in ("RuntimeError", "Exception", "AssertionError", "ValueError")
-    return bool(search(_BUG, event.kind)) and not (is_vague and event.says(_FAULT))
+    is_fault = reasoning.is_echo(event) or (is_vague and event.says(_FAULT))
+    return bool(search(_BUG, event.kind)) and not is_fault

@@ -14,21 +14,27 @@ from typing import NoReturn
 
 from suresave import events
 from suresave.launcher.attempts import Attempts
-from suresave.protection import journal, run_log, trainer_logs
+from suresave.protection import journal, liveness, run_log, trainer_logs
+from suresave.protection.notifications import Notifier, name_of
 from suresave.protection.protected_run import Run
 from suresave.protection.settings import Settings
 from suresave.protection.summary import closing_words
 from suresave.version import __version__
 
 
-def launch(command: Sequence[str], settings: Settings, restarts: int = 0) -> NoReturn:
+def launch(
+    command: Sequence[str], settings: Settings, restarts: int, notifier: Notifier
+) -> NoReturn:
     """Run `command`, and end as it did."""
     began, folder = time.monotonic(), os.getcwd()
     settings = replace(settings, ledger=run_log.create_folder(), journal=journal.create())
     run = Run(replace(settings, folder=folder, launched=True))
     run.listen()
-    shown = journal.without_secrets(command)
-    events.record("started", command=shown, folder=folder, release=__version__)
+    shown, identity = journal.without_secrets(command), liveness.identity()
+    events.record("started", command=shown, folder=folder, release=__version__, **identity)
+    if settings.journal is not None:
+        liveness.start_heartbeat(settings.journal)
+    notifier.start(run.log, name_of(shown, settings.journal))
     try:
         attempts = Attempts(command, run, restarts)
         ending = attempts.make()
@@ -40,6 +46,7 @@ def launch(command: Sequence[str], settings: Settings, restarts: int = 0) -> NoR
         if attempts.has_started:
             trainer_logs.announce_after_the_end(words, run.log)
     finally:
+        notifier.finish()
         run.log.remove()
     _end_like(ending.status)
 

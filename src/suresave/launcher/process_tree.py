@@ -29,13 +29,12 @@ class ProcessTree:
 
     def clear(self) -> list[int]:
         """Returns the ids of those that would not end."""
-        until, killed = time.monotonic() + _DYING_SECONDS, set()
+        until = time.monotonic() + _DYING_SECONDS
         with self._lock:
             while (left := self._members()) and time.monotonic() < until:
-                for process in left - killed:
+                for process in left:
                     with suppress(psutil.Error):
                         process.kill()
-                killed |= left
                 time.sleep(0.02)
         return sorted(process.pid for process in left)
 

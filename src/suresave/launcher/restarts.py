@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from suresave.errors import Cause
@@ -79,7 +79,13 @@ class Attempt:
 
     def _failure(self, grace: float) -> "Failure":
         # Not before a failure, as they take long to import.
-        from suresave.diagnosis.recurrence import Failure, of_cause, of_exit, of_traceback
+        from suresave.diagnosis.recurrence import (
+            LOST_PROCESS,
+            Failure,
+            of_cause,
+            of_exit,
+            of_traceback,
+        )
 
         if any(entry["kind"] == "from-zero" for entry in self.entries):
             return Failure("it had begun from zero", "lasting")
@@ -99,7 +105,7 @@ class Attempt:
             return of_cause("rank-hang")
         by_status = of_exit(self.status, self.oom_kills)
         if (failures or reasons) and self.status > 0 and by_status.cause is None:
-            return replace(by_status, words="one of its processes was lost", identity=None)
+            return LOST_PROCESS
         return by_status
 
 

@@ -32,7 +32,7 @@ def watch(run: Run) -> None:
         from suresave.distributed.guard import exits
 
         # Hydra prints the error and calls sys.exit; rich and typer replace the hook.
-        exits.listen(lambda failure: _report(failure and failure.exception, explains=False))
+        exits.listen(lambda end: _report(end.exception if end else None, explains=False))
 
 
 def _report(error: BaseException | None, *, explains: bool) -> None:
@@ -43,9 +43,6 @@ def _report(error: BaseException | None, *, explains: bool) -> None:
     with suppress(Exception):
         own = own_error_in(error)
         text = "".join(traceback.format_exception(error))[-_MOST_CHARACTERS:]
-        details = {"cause": own and own.cause, "traceback": text}
-        says_it = isinstance(error, CheckpointError)
-        if explains and not says_it and (why := diagnosis.explain_error(error)):
-            events.error("crashed", why, **details)
-        else:
-            events.record("crashed", **details)
+        cause, says_it = own.cause if own else None, isinstance(error, CheckpointError)
+        why = diagnosis.explain_error(error) if explains and not says_it else None
+        events.error("crashed", why or "", cause=cause, traceback=text)

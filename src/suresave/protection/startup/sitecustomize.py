@@ -165,10 +165,9 @@ def _record_a_crash():
         import time
         import traceback
 
-        error = sys.last_value
-        text = "".join(traceback.format_exception(type(error), error, sys.last_traceback))
+        lines = traceback.format_exception(sys.last_type, sys.last_value, sys.last_traceback)
         event = {"version": 1, "kind": "crashed", "time": time.time(), "pid": os.getpid()}
-        event.update(traceback=text[-30000:], without_torch=outcome is None)
+        event.update(traceback="".join(lines)[-30000:], without_torch=outcome is None)
         path = os.path.join(json.loads(os.environ["SURESAVE_RUN"])["ledger"], "events")
         with open(path, "ab", 0) as log:
             log.write((json.dumps(event) + "\n").encode())
