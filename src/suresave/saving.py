@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from suresave import events, phrasing, signals
 from suresave.errors import SUMMARIES, CheckpointError, HostMemoryError, Unsaved
-from suresave.storage import background, memory, targets
+from suresave.storage import background, memory, targets, volumes
 from suresave.storage.background import Snapshot
 from suresave.storage.targets import DeviceTarget, PathTarget, StreamTarget, Target
 from suresave.storage.writer import Outcome, Policy, write_file
@@ -153,9 +153,9 @@ def run_save(
         outcome = write_file(snapshot or prepared.payload, target, options.policy)
     the_plan, seconds = prepared.plan, time.perf_counter() - began
     if options.is_counted and not isinstance(target, (StreamTarget, DeviceTarget)):
-        events.record_saved(
-            os.path.abspath(target.shown), the_plan.nbytes, outcome.flaw, seconds=seconds
-        )
+        full = os.path.abspath(target.shown)
+        free = volumes.free_bytes(os.path.dirname(full))
+        events.record_saved(full, the_plan.nbytes, outcome.flaw, seconds=seconds, free_bytes=free)
     path = None if target.path is None else Path(target.shown)
     said = [*the_plan.warnings, *outcome.warnings.values()]
     return Saved(SaveReport(path, the_plan.nbytes, seconds, the_plan.dropped, said), outcome)

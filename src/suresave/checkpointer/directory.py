@@ -216,6 +216,7 @@ class Folder:
                 folder_transaction.delete(checkpoint.path, SHARD_FILES)
             else:
                 os.unlink(checkpoint.path)
+            events.record("rotated", path=os.path.abspath(checkpoint.path))
         except OSError as error:  # it stays on the list, for the next time
             events.warning("retention", f"Could not delete {checkpoint.path}: {error.strerror}.")
             return

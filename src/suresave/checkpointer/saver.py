@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from suresave.storage import (
     fault_messages,
     targets,
     temporary_files,
+    volumes,
 )
 from suresave.storage.background import Job, Snapshot
 from suresave.storage.buffers import BufferPool
@@ -52,6 +53,7 @@ class Request:
     in_background: bool
     on_failure: Callable[[CheckpointError], None]
     interrupted: str | None = None
+    began: float = field(default_factory=time.perf_counter)
 
 
 class Saver:
@@ -205,9 +207,8 @@ class Saver:
             finally:
                 self._folder.adopt_rescue_copies()
             self.warn_once("file-system", outcome.warnings.values())
-            self._saved(
-                path, _with_health(label, [scan.health]), prepared.plan.nbytes, outcome.flaw
-            )
+            final = _with_health(label, [scan.health])
+            self._saved(request, path, final, prepared.plan.nbytes, outcome.flaw)
 
         return self._write(request, prepared, lambda taken: barrier.conclude(lambda: commit(taken)))
 
@@ -264,7 +265,7 @@ class Saver:
                 else:
                     transaction.discard(SHARD_FILES)
                 raise
-            self._saved(path, label, sum(sizes.values()), "")
+            self._saved(request, path, label, sum(sizes.values()), "")
 
         try:
             if isinstance(own, CheckpointError):
@@ -306,8 +307,17 @@ class Saver:
             world_size=world_size,
         )
 
-    def _saved(self, path: str, label: Label, nbytes: int, flaw: str) -> None:
-        events.record_saved(os.path.abspath(path), nbytes, flaw, step=label.step)
+    def _saved(self, request: Request, path: str, label: Label, nbytes: int, flaw: str) -> None:
+        events.record_saved(
+            os.path.abspath(path),
+            nbytes,
+            flaw,
+            step=label.step,
+            seconds=time.perf_counter() - request.began,
+            free_bytes=volumes.free_bytes(self._folder.path),
+            non_finite=bool(label.non_finite),
+            interrupted=bool(label.interrupted),
+        )
         previous = self._folder.newest_good()
         self._folder.add(path, label)
         if label.non_finite:

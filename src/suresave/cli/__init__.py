@@ -6,7 +6,9 @@ import click
 
 from suresave.version import __version__
 
-_COMMANDS = ("run", "enable", "disable", "explain", "verify", "inspect", "salvage", "export")
+_COMMANDS = (
+    "run", "status", "enable", "disable", "explain", "verify", "inspect", "salvage", "export",
+)  # fmt: skip
 
 
 class _LazyGroup(click.Group):

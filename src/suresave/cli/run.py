@@ -11,6 +11,7 @@ from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
 from suresave.launcher import launch, pythons
 from suresave.phrasing import quoted
 from suresave.protection import settings
+from suresave.protection.notifications import Notifier
 
 
 class _RunCommand(click.Command):
@@ -101,6 +102,12 @@ def _starts_trainer(argument: str) -> bool:
     metavar="DURATION",
     help="Have a known trainer also save by the clock: 90s, 10m, 1h.",
 )
+@click.option(
+    "--notify",
+    metavar="URL",
+    multiple=True,
+    help="Send what needs a person to this Apprise URL, such as ntfy://TOPIC. May be repeated.",
+)
 @click.pass_context
 def command(
     ctx: click.Context,
@@ -115,6 +122,7 @@ def command(
     resume_with: str | None,
     restarts: int | None,
     every: str | None,
+    notify: tuple[str, ...],
 ) -> None:
     """Run a trainer with its saves protected.
 
@@ -140,9 +148,10 @@ def command(
             resume_with=settings.parse_words(resume_with or ""),
             every=None if every is None else settings.parse_duration(every),
         )
+        notifier = Notifier(notify)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    launch.launch(_command_line(ctx.meta["trainer"]), chosen, restarts or 0)
+    launch.launch(_command_line(ctx.meta["trainer"]), chosen, restarts or 0, notifier)
 
 
 def _command_line(words: list[str]) -> list[str]:
@@ -153,6 +162,8 @@ def _command_line(words: list[str]) -> list[str]:
         return words[1:]
     if not first.startswith("-m"):
         exists = os.path.exists(first)
+        if "://" in first and not exists:  # which may hold a secret
+            raise click.UsageError("A URL stands where the script should. Each needs its --notify.")
         if first.endswith((".sh", ".bat", ".cmd")) or (not exists and shutil.which(first)):
             raise click.UsageError(
                 f"{first} is a command, not a Python script. Put -- before it: "

@@ -10,7 +10,6 @@ import click
 
 from suresave import events, phrasing
 from suresave.errors import CheckpointError
-from suresave.repair.damage import WrongRequest
 
 FAILED = 1
 PARTLY_RECOVERED = 3
@@ -25,7 +24,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 def say(text: str = "", *, colour: str | None = None, err: bool = False) -> None:
     """Print one line, with nothing in it that a terminal would obey or cannot encode."""
     shown = events.encodable(phrasing.printable(text), sys.stderr if err else sys.stdout)
-    click.secho(shown, fg=colour, err=err)
+    click.echo(click.style(shown, fg=colour) if colour else shown, err=err)
 
 
 def say_list(heading: str, lines: Sequence[str]) -> None:
@@ -42,6 +41,8 @@ def say_json(value: Any) -> None:
 
 @contextmanager
 def exiting_on_failure() -> Iterator[None]:
+    from suresave.repair.damage import WrongRequest  # too slow to import for `status`
+
     try:
         yield
     except WrongRequest as error:

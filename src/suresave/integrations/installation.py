@@ -25,6 +25,7 @@ from suresave.protection.summary import closing_words
 _NEEDED_LATER = ("filelock", "rich", "zlib_ng")
 
 _run: Run | None = None
+_owner_pid = 0  # of the process that made the run's log
 
 
 def install(
@@ -37,6 +38,7 @@ def install(
     strict: bool = False,
     resume: bool = False,
     every: str | timedelta | None = None,
+    notify: Iterable[str] | str | None = None,
 ) -> None:
     """Do for this process, and for those it starts from now on, what `suresave run` does.
 
@@ -51,7 +53,11 @@ def install(
         strict: Fail instead of saving unprotected or in place, or loading a damaged file.
         resume: Have a known trainer go on from the newest whole checkpoint in its output folder.
         every: Have a known trainer also save by the clock, as "10m" or a timedelta.
+        notify: Apprise URLs, which are sent what needs a person.
     """
+    from suresave.protection import notifications  # of no use to a process under a launcher
+
+    global _owner_pid
     if not isinstance(keep, Mapping):
         keep = dict(map(settings.parse_keep, [keep] if isinstance(keep, str) else keep))
     rescue = None if rescue_dir is None else os.fspath(rescue_dir)
@@ -59,6 +65,7 @@ def install(
         dict(keep), wait_for_space, rescue, unpicklable, os.getcwd(), grace=grace, strict=strict
     )
     chosen = replace(chosen, resume=resume, every=_seconds(every))
+    notifier = notifications.Notifier([notify] if isinstance(notify, str) else notify or ())
     if (outer := settings.from_environment()) is not None:
         chosen = replace(
             chosen, ledger=outer.ledger, journal=outer.journal, launched=outer.launched
@@ -74,9 +81,11 @@ def install(
             )
     else:
         chosen = replace(chosen, ledger=run_log.create_folder())
-        atexit.register(_finish, os.getpid())
+        atexit.register(_finish, _owner_pid := os.getpid())
     os.environ.update(chosen.environment(os.environ))
     activate(chosen)
+    assert _run is not None
+    notifications.follow_this_program(notifier, _run.log, owns_log=_owner_pid == os.getpid())
 
 
 def _seconds(every: str | timedelta | None) -> float | None:

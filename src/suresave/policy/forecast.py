@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from suresave import phrasing
@@ -13,6 +14,22 @@ _UNKNOWN_ROOM = "the disk does not say how much is free."
 class Forecast(NamedTuple):
     fits: bool
     text: str
+    needed_bytes: int | None = None  # by the checkpoints that will exist at a time
+    room_bytes: int | None = None
+
+
+class Reading(NamedTuple):
+    """Taken just after a checkpoint and before its rotation, when the disk is at its fullest."""
+
+    time: float
+    free_bytes: float
+    saved_bytes: float  # by the run so far
+
+
+class Trend(NamedTuple):
+    more: int  # checkpoints that still fit
+    seconds: float  # from the last reading until the first that does not
+    is_own: bool  # the run's checkpoints alone explain it, so a rotation may yet end it
 
 
 def forecast(
@@ -31,7 +48,8 @@ def forecast(
         if room_bytes is None:
             return Forecast(True, f"{text}; {_UNKNOWN_ROOM}")
         room, count = phrasing.size(room_bytes), room_bytes // nbytes
-        return Forecast(count > 0, f"{text}, and the disk ({room} free) has room for {count:,}.")
+        text += f", and the disk ({room} free) has room for {count:,}."
+        return Forecast(count > 0, text, nbytes, room_bytes)
     count = max((rule.n for rule in rules if isinstance(rule, Last)), default=1)
     count += sum(rule.n for rule in rules if isinstance(rule, Best))
     count += 1  # the new one is whole before an old one goes
@@ -52,12 +70,29 @@ def forecast(
             False,
             f"{text}, which does not fit the disk: its {room} hold {room_bytes // nbytes:,}. Keep "
             f"fewer, or free {phrasing.size(count * nbytes - room_bytes)}.",
+            count * nbytes,
+            room_bytes,
         )
     text += f", which fits the disk ({room})."
     if strides and total_steps is None:
         last_step = (room_bytes // nbytes - count + 1) * min(strides)
         text += f" With Every, it will be full at about step {last_step:,}."
-    return Forecast(True, text)
+    return Forecast(True, text, count * nbytes, room_bytes)
+
+
+def trend(readings: Sequence[Reading], *, keeps_all: bool) -> Trend | None:
+    """None unless the disk has lost room from each checkpoint to the next, to whomever."""
+    if len(readings) < 3:
+        return None
+    steps = list(pairwise(readings))
+    own = (readings[-1].saved_bytes - readings[0].saved_bytes) / len(steps)
+    # The least, as a single large download says nothing of the hours to come.
+    loss = max(min(old.free_bytes - new.free_bytes for old, new in steps), own * keeps_all)
+    if loss < 1:
+        return None
+    more = int(readings[-1].free_bytes // loss)
+    interval = max(readings[-1].time - readings[0].time, 0) / len(steps)
+    return Trend(more, (more + 1) * interval, own / 2 < loss < own * 1.5)
 
 
 def by_the_clock(shown: str, nbytes: int, interval_seconds: float, free_bytes: int | None) -> str:

@@ -118,4 +118,5 @@ def try_the_disk(
 
 def report(outlook: Forecast, words: str, nbytes: int, once: str = "") -> None:
     say = events.info if outlook.fits else events.warning
-    say("rehearsed", words, once=once, nbytes=nbytes, fits=outlook.fits)
+    room = {"needed_bytes": outlook.needed_bytes, "free_bytes": outlook.room_bytes}
+    say("rehearsed", words, once=once, nbytes=nbytes, fits=outlook.fits, **room)

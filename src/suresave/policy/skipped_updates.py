@@ -55,6 +55,8 @@ class SkipWatch:
                 "bf16, or look for a loss that is NaN.",
                 once=self._topic and f"{self._topic} {step}",
                 step=step,
+                skipped=skipped,
+                window=WINDOW_STEPS,
             )
 
 
@@ -104,6 +106,8 @@ class OptimizerSampler:
                 "not-learning",
                 f"Step {step:,}: the learning rate has been 0 for {WINDOW_STEPS} steps, so the "
                 "model is not learning. Check the scheduler's number of steps.",
+                step=step,
+                window=WINDOW_STEPS,
             )
         if is_look:
             self._look(step)

@@ -56,6 +56,7 @@ class _Deletion(pending.Change):
         try:
             if self.is_current():
                 os.unlink(self.path)
+                events.record("rotated", path=self.path)
         except OSError as error:
             words = f"The program has deleted {self.shown}, but it stays: {error.strerror}."
             events.warning("retention", words, path=self.path)
@@ -99,19 +100,36 @@ def remove(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with pending.own_calls(), suppress(OSError, ValueError):
             if _put_off(shown):
                 return None
-    return stock(*args, **kwargs)
+    result = stock(*args, **kwargs)
+    if caller != "shutil" and _latest and _may_be_checkpoint(shown):
+        _note_rotation(shown)
+    return result
 
 
 def remove_tree(run: Run, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """In place of `shutil.rmtree`. A folder goes at once, so the next save is not protected."""
+    was_there = False
     if recent and args and targets.is_path(args[0]) and not pending.is_own_call():
         with suppress(OSError, ValueError):
+            was_there = os.path.isdir(args[0])
             inside = os.path.join(targets.real_path(os.fsdecode(args[0])), "")
             for path in list(recent):
                 is_last = _latest.get(series_key(path)) == path and os.path.exists(path)
                 if is_last and os.path.join(path, "").startswith(inside):
                     run.deleted_last[series_key(path)] = time.monotonic()
-    return stock(*args, **kwargs)
+    result = stock(*args, **kwargs)
+    if was_there and not os.path.lexists(args[0]):
+        _note_rotation(os.fsdecode(args[0]))
+    return result
+
+
+def _note_rotation(shown: str) -> None:
+    """The program has deleted this. It goes on record if it is of a series that is being saved."""
+    with pending.own_calls(), suppress(OSError, ValueError):
+        path = targets.in_place_of_link(os.path.normpath(shown)).path
+        inside = (os.path.join(path, os.path.basename(each)) for each in list(recent))
+        if any(series_key(each) in _latest for each in (path, *set(inside))):
+            events.record("rotated", path=path)
 
 
 def begin() -> None:
@@ -214,8 +232,12 @@ def _waiting() -> list[_Deletion]:
     return [each for each in pending.changes[:] if isinstance(each, _Deletion)]
 
 
+def _may_be_checkpoint(shown: str) -> bool:
+    return os.path.basename(shown) in _names or recognition.is_named_as_checkpoint(shown)
+
+
 def _put_off(shown: str) -> bool:
-    if not (os.path.basename(shown) in _names or recognition.is_named_as_checkpoint(shown)):
+    if not _may_be_checkpoint(shown):
         return False
     path = targets.in_place_of_link(shown).path
     is_cleanup = path in _failed  # of a broken file, which here is the whole previous one

@@ -21,13 +21,20 @@ from suresave.storage.os import system
 from suresave.storage.pipeline import plain_file_of
 from suresave.storage.targets import PathTarget
 
-_FIELDS = frozenset(
-    {"version", "kind", "time", "pid", "path", "nbytes", "seconds", "cause", "flaw", "step"}
-    | {"fits", "free_bytes", "signal", "command", "folder", "release", "status", "source"}
-)
+# With their types, for a reader. A size, a count or a time is a `float`, and never below 0.
+FIELDS: dict[str, type] = {
+    **dict.fromkeys(("kind", "path", "source", "folder", "cause", "error", "flaw"), str),
+    **dict.fromkeys(("verdict", "release", "host", "pid_space"), str),
+    **dict.fromkeys(("time", "seconds", "pid_start", "nbytes", "free_bytes"), float),
+    **dict.fromkeys(("needed_bytes", "skipped", "window"), float),
+    **dict.fromkeys(("version", "pid", "step", "signal", "status", "attempt"), int),
+    **dict.fromkeys(("fits", "has_weights", "non_finite", "interrupted"), bool),
+    "command": list,
+}
 # Only the run's own processes have a use for these.
 _BOOKKEEPING = frozenset({"log", "written", "buffered", "staging", "matched", "began", "read"})
-_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}(\.older)?\.jsonl(\.lock)?")
+ID = r"\d{8}-\d{6}-[0-9a-f]{6}"
+_NAME = re.compile(rf"{ID}(\.older)?\.jsonl(\.lock)?")
 _OPTION = re.compile(r"--[a-z][a-z0-9_.-]*(?==|$)|-[a-zA-Z]$")
 _HIDDEN = "..."
 _FILE_BYTES = 1 << 20  # a run has two files at most: its newest events, and those before
@@ -37,15 +44,16 @@ _OLDEST_SECONDS = 90 * 86400
 _RESERVED_BYTES = 64 << 10
 
 
-def state_folder(name: str) -> str | None:
-    """One of ours in the user's state folder, created if need be."""
+def state_folder(name: str, *, creates: bool = True) -> str | None:
+    """One of ours in the user's state folder."""
     import platformdirs  # few processes need it
 
     try:
         folder = os.path.join(platformdirs.user_state_dir("suresave", appauthor=False), name)
         if not os.path.isabs(folder):  # a user without a home, as in some containers
             return None
-        os.makedirs(folder, 0o700, exist_ok=True)
+        if creates:
+            os.makedirs(folder, 0o700, exist_ok=True)
     except Exception:  # which one, for such a user, depends on the release of platformdirs
         return None
     return folder
@@ -63,15 +71,27 @@ def create() -> str | None:
 def record(path: str, event: Event) -> None:
     if event.kind in _BOOKKEEPING:
         return
-    data = {name: value for name, value in event.as_data().items() if name in _FIELDS}
-    for name in ("path", "source"):
-        if targets.is_url(str(data.get(name))):  # which may hold a password or a signature
-            data[name] = _HIDDEN
-    line = line_of(data)
+    line = line_of(public_fields(event.as_data()))
     end = append(path, line, create=True)
     # Appends do not overlap, so just one of all the writers sees its own cross the limit.
     if end and _crosses(end, len(line), _FILE_BYTES):
         _start_anew(path)
+
+
+def public_fields(entry: Mapping[str, Any]) -> dict[str, Any]:
+    data = {name: value for name, value in entry.items() if name in FIELDS}
+    for name in ("path", "source"):
+        if targets.is_url(str(data.get(name))):  # which may hold a password or a signature
+            data[name] = _HIDDEN
+    return data
+
+
+def id_of(path: str) -> str:
+    return os.path.basename(path).removesuffix(".jsonl")
+
+
+def older_part(path: str) -> str:
+    return path.removesuffix(".jsonl") + ".older.jsonl"
 
 
 def without_secrets(command: Sequence[str]) -> list[str]:
@@ -130,7 +150,7 @@ def _one_appender(path: str) -> AbstractContextManager[object]:
 
 def _start_anew(path: str) -> None:
     """`path` exists throughout, and always begins with the run's start."""
-    older = path.removesuffix(".jsonl") + ".older.jsonl"
+    older = older_part(path)
     with suppress(OSError), _one_appender(path), AtomicFile(PathTarget(path, path)) as new:
         with open(path, "rb") as file:
             start = plain_file_of([file.readline()])

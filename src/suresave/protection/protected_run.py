@@ -20,7 +20,7 @@ from suresave.protection.keep.traits import Traits
 from suresave.protection.run_log import Entry, RunLog
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES, Settings
 from suresave.protection.trainer_logs import Announcer
-from suresave.storage import folders, rescue, room, targets, temporary_files
+from suresave.storage import folders, rescue, room, targets, temporary_files, volumes
 from suresave.storage.after_commit import AfterCommit
 from suresave.storage.folder_transaction import PointerTransaction
 from suresave.storage.targets import PathTarget
@@ -325,6 +325,8 @@ class Run:
         if deleted is not None and time.monotonic() - seconds - deleted < _JUST_BEFORE_SECONDS:
             flaw = flaw or not_atomic("the program deleted the previous one's folder first")
         details = self._details_of(files) | _for_the_journal(files)
+        if nbytes >= CHECKPOINT_FROM_BYTES and os.path.isabs(path):
+            details["free_bytes"] = volumes.free_bytes(os.path.dirname(path))
         events.record_saved(path, nbytes, flaw, seconds=seconds, **details)
         if nbytes >= CHECKPOINT_FROM_BYTES:
             size = phrasing.size(nbytes)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from suresave import events, phrasing, saving, signals
-from suresave.errors import CheckpointError
+from suresave.errors import SUMMARIES, CheckpointError
 from suresave.policy import rehearsal
 from suresave.policy.forecast import Forecast, forecast
 from suresave.policy.rehearsal import (
@@ -82,6 +82,7 @@ def warn_of_failure(why: str, topic: str) -> None:
         "will-fail",
         f"A rehearsal shows that the save will not work.\n{why}\nThe run goes on for now.",
         once=f"rehearsal {topic}",
+        cause=topic if topic in SUMMARIES else None,
     )
 
 
@@ -115,9 +116,9 @@ def _try_the_disk(run: Run, schedule: Schedule, shown: str, nbytes: int) -> Fore
     outlook = _forecast(nbytes, limited, None if free is None else free + spare_bytes)
     if is_kept_by_us:
         flags = " ".join(f"--keep {glob}={count}" for glob, count in rules.items())
-        outlook = Forecast(outlook.fits, f"{outlook.text} That counts on {flags} to match them.")
+        outlook = outlook._replace(text=f"{outlook.text} That counts on {flags} to match them.")
     elif not outlook.fits and schedule.setting:
-        outlook = Forecast(False, f"{outlook.text} To keep fewer, set {schedule.setting}.")
+        outlook = outlook._replace(text=f"{outlook.text} To keep fewer, set {schedule.setting}.")
     if schedule.kept is not None or (schedule.saves and outlook.fits and not rules):
         run.housekeeper.expect_rotation(folder)
     target = targets.PathTarget(f"to {shown}", os.path.join(nearest, ".rehearsal"))
@@ -129,7 +130,7 @@ def _try_the_disk(run: Run, schedule: Schedule, shown: str, nbytes: int) -> Fore
         if error.cause != "rename-refused":
             raise
         why = "Its file system refuses renames, so the saves will not be atomic."
-        return Forecast(False, f"{outlook.text} {why}")
+        return outlook._replace(fits=False, text=f"{outlook.text} {why}")
     return outlook
 
 

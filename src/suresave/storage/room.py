@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 
 from suresave import events, phrasing, signals
 from suresave.errors import Cause, CheckpointError
+from suresave.signals import stop_requests
 from suresave.storage import (
     activity,
     atomic_file,
@@ -134,10 +136,14 @@ def has_made_room(error: Exception, folder: str, nbytes: int) -> bool:
     return faults.as_no_room(error) is not None and failed_saves.give_way(folder, nbytes)
 
 
+def was_told_to_stop() -> bool:
+    return signals.got_sigterm() or bool(stop_requests.requested())
+
+
 @dataclass(frozen=True)
 class Patience:
     wait_seconds: float = 0  # from when a volume fills. Retries and other saves do not reset it
-    ends_pause: Callable[[], bool] = signals.got_sigterm
+    ends_pause: Callable[[], bool] = was_told_to_stop
 
 
 @dataclass
@@ -175,7 +181,8 @@ class Pause:
             self._next_reminder = began + _REMINDER_SECONDS
             limit = "" if math.isinf(left) else f" (waiting up to {phrasing.duration(left)})"
             words, free = message(f" The run then goes on by itself{limit}."), self._free_bytes()
-            events.warning("paused", words, path=self._shown, nbytes=nbytes, free_bytes=free)
+            numbers = {"nbytes": nbytes, "free_bytes": free, "seconds": left if limit else None}
+            events.warning("paused", words, path=self._shown, **numbers)
         try:
             # An attempt that fails only in mid-write is costly, and fills the disk for all others.
             with activity.doing("waiting for room"):
@@ -199,13 +206,15 @@ class Pause:
         if not (seconds := self._patience.wait_seconds):
             return ""
         if self._patience.ends_pause():
-            return " The run was told to stop (SIGTERM), so it does not wait for room."
+            name = signal.Signals(stop_requests.requested() or signal.SIGTERM).name
+            return f" The run was told to stop ({name}), so it does not wait for room."
         return f" The time to wait for room ({phrasing.duration(seconds)}) is used up."
 
     def _sleep(self, nbytes: int, at_least: float, at_most: float) -> None:
         began, free_before = time.monotonic(), self._free_bytes()
         at_most = min(at_most, max(at_least, _BLIND_ATTEMPT_SECONDS))
         while (waited := time.monotonic() - began) < at_most and not self._patience.ends_pause():
+            stop_requests.let_the_programs_own_through()
             time.sleep(min(_POLL_SECONDS, at_most - waited))
             free = self._free_bytes()
             if waited >= at_least and (free >= nbytes or free > free_before):

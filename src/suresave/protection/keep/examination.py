@@ -56,6 +56,7 @@ class Examination:
             _digest([(keys, t.shape) for keys, t in self._weights]) if self._weights else "",
             has_optimizer=self._has_optimizer,
             non_finite=len(self._scan.health.unusual) if self._scan else 0,
+            has_diverged=bool(self.non_finite),
         )
         large = [t for _, t in self._weights or self._tensors if t.numel() >= _SAMPLED_VALUES]
         chosen = large[:: -(-len(large) // _SAMPLED_TENSORS)] if large else []

@@ -20,6 +20,7 @@ class Traits:
     has_optimizer: bool = False
     samples: tuple[str, ...] = ()  # of some tensors, by `pack`
     non_finite: int = 0  # how many tensors hold NaN or infinity. Some always do, such as masks
+    has_diverged: bool = False  # some of them should not
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Traits":
