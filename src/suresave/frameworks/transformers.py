@@ -1,5 +1,5 @@
 """Hugging Face's Trainer: `checkpoint-N` appears whole, and only then is an older one deleted.
-And a model's `save_pretrained`.
+And a model's `save_pretrained`. Stopping and resuming are in `protection/hf_training.py`.
 """
 
 import dataclasses
@@ -25,7 +25,9 @@ from suresave.frameworks import Adapter, Hook
 from suresave.policy import rehearsal, retention
 from suresave.policy.rehearsal import Files
 from suresave.protection import (
+    auto_resume,
     folder_saves,
+    hf_training,
     hooking,
     pretrained_saves,
     small_files,
@@ -54,10 +56,25 @@ def _patch(module: ModuleType, run: Run) -> list[Hook]:
         (hooking.find(module.TrainerState, "save_to_json", "json_path"), _save_state),
         (hooking.find(module.CallbackHandler, "call_event", "event"), _on_event),
     ]
+    if hasattr(trainer, "get_batch_samples"):  # from 4.46
+        hooks.append(_training_hook(trainer))
     if hasattr(trainer, "_rotate_checkpoints"):  # 4.x
         return [*hooks, (hooking.find(trainer, "_sorted_checkpoints", "self"), _sort)]
     rotation = hooking.find(module, "rotate_checkpoints", "output_dir", "best_model_checkpoint")
     return [*hooks, (rotation, _rotate)]
+
+
+def _training_hook(trainer: Any) -> Hook:
+    train = hooking.find(
+        trainer, "train", "resume_from_checkpoint", "trial", "ignore_keys_for_eval"
+    )
+    hooking.find(trainer, "get_batch_samples", "epoch_iterator")
+    hooking.find(trainer, "_save_rng_state", "output_dir")
+    hooking.find(trainer, "_load_rng_state", "checkpoint")
+    hooking.find(trainer, "_evaluate", "skip_scheduler")
+    after_step = hooking.find(trainer, "_maybe_log_save_evaluate", "model", "trial")
+    _, *names = after_step.signature.parameters
+    return train, partial(hf_training.train, after_step_names=names)
 
 
 def _patch_utilities(module: ModuleType, run: Run) -> list[Hook]:
@@ -177,6 +194,8 @@ def _rotate(run: Run, call: Call) -> None:
 def _sort(run: Run, call: Call) -> list[str]:
     """The Trainer goes by clocks or by step numbers, and either can put the newest first."""
     found, trainer = list(call.proceed()), call.get("self")
+    spared = {*hf_training.spared(), *auto_resume.passed_over.difference(_written)}
+    found = [path for path in found if os.path.abspath(path) not in spared]
     best = trainer.state.best_model_checkpoint if trainer else call["best_model_checkpoint"]
     own = {path: len(found) + at for at, path in enumerate(_written)}
     if own.keys().isdisjoint(map(os.path.abspath, found)):
@@ -213,18 +232,19 @@ def _save_model(run: Run, call: Call) -> Any:
 
 def _save_state(run: Run, call: Call) -> Any:
     _name_the_best(run, call["self"])
+    hf_training.add_note(call["self"])
     return small_files.patiently(run, os.fspath(call["json_path"]), call.proceed)
 
 
 def _on_event(run: Run, call: Call) -> Any:
     _rehearse_on(run, call["event"], call["self"], call["args"], call["state"])
-    return call.proceed()
+    return hf_training.on_event(run, call)
 
 
 def _rehearse_on(run: Run, event: str, handler: Any, args: Any, state: Any) -> None:
     if event == "on_train_begin":
         rehearsal.dismiss(handler.optimizer)  # which Accelerate would rehearse, knowing less
-        trainer_rehearsal.announce(partial(_schedule, handler, args, state))
+        trainer_rehearsal.announce(partial(_schedule, run, handler, args, state))
     elif event == "on_step_end" and rehearsal.is_due(handler, lambda: [handler.optimizer]):
         has_own_engine = _has_deepspeed(handler)
         if not has_own_engine and args.device.type != "xla":
@@ -314,8 +334,10 @@ def _shared(weights: dict[str, Any]) -> list[str]:
     return next((each for each in names.values() if len(each) > 1), [])
 
 
-def _schedule(handler: Any, args: Any, state: Any) -> Schedule:
+def _schedule(run: Run, handler: Any, args: Any, state: Any) -> Schedule:
     schedule = replace(_saves_to_come(args, state), setting="save_total_limit of TrainingArguments")
+    if run.settings.every:
+        schedule = replace(schedule, saves=None)
     if not _has_deepspeed(handler):
         return schedule
     own_bytes = _bytes_beside_deepspeeds(handler.model, args.deepspeed_plugin)

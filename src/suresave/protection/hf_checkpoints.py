@@ -1,0 +1,179 @@
+"""Which checkpoint one call of Hugging Face's `Trainer.train` goes on from, and what it tells."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from typing import Any
+
+from suresave import events
+from suresave.errors import CheckpointError
+from suresave.formats.checkpoint import Checkpoint
+from suresave.formats.layouts import TRAINER, Folder
+from suresave.protection import auto_resume
+from suresave.protection.pretrained_saves import replaced
+from suresave.protection.protected_run import Run
+from suresave.repair import resume_choice
+from suresave.storage import folders
+from suresave.tensors import private
+
+NOTE = "suresave"  # the key of what is added to the Trainer's own files
+
+_begun: set[str] = set()  # the folders in which this process has begun without a resume
+
+
+@dataclass
+class Note:
+    """What trainer_state.json does not say. It lies among the attributes of the stored
+    TrainerControl, which is the one place where the Trainer accepts a key that it does not know.
+    """
+
+    call: int = 0  # how many calls of train() for this folder the script had made before
+    is_extra: bool = False  # the Trainer would not have saved this step
+    has_epoch_ended: bool = False  # its on_epoch_end came before the save
+    owes_evaluation: bool = False  # a stop cut it short
+    owes_save: bool = False  # which was to follow that evaluation
+
+    def store_in(self, state: Any) -> None:
+        control = state.stateful_callbacks.setdefault("TrainerControl", {})
+        control.setdefault("attributes", {})[NOTE] = asdict(self)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint's trainer_state.json."""
+
+    path: str
+    state: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: str) -> "Stored":
+        return cls(path, _folder(path).read_json("trainer_state.json") or {})
+
+    @property
+    def note(self) -> Note | None:
+        if not isinstance(found := self._control("attributes").get(NOTE), dict):
+            return None
+        return Note(**{each.name: found[each.name] for each in fields(Note) if each.name in found})
+
+    @property
+    def call(self) -> int:
+        return (self.note or Note()).call
+
+    @property
+    def is_last(self) -> bool:
+        """By the plan of the run that saved it."""
+        return self.state.get("global_step", 0) >= self.state.get("max_steps", 1)
+
+    @property
+    def has_stopped_early(self) -> bool:
+        """By a metric. A run that a time limit or enable_jit_checkpoint has ended is to go on."""
+        last = (self.state.get("log_history") or [{}])[-1]
+        is_evaluated = last.get("step") == self.state.get("global_step") and any(
+            key.startswith("eval_") for key in last
+        )
+        is_ended = bool(self._control("args").get("should_training_stop"))
+        return is_ended and is_evaluated and not self.is_last
+
+    def _control(self, part: str) -> dict[str, Any]:
+        found: Any = self.state
+        for key in ("stateful_callbacks", "TrainerControl", part):
+            found = found.get(key) if isinstance(found, dict) else None
+        return found if isinstance(found, dict) else {}
+
+
+def choose(run: Run, trainer: Any, asked: Any, call: int) -> Any:
+    """The `resume_from_checkpoint` under --resume. False is what a flag that is not given makes
+    of it, and no request. True asks for the newest, which an empty folder is forgiven to lack.
+    """
+    if asked and asked is not True:
+        return asked
+    folder = os.fspath(trainer.args.output_dir)
+    if asked:
+        return auto_resume.choose(run, folder)
+    return auto_resume.choose(
+        run,
+        folder,
+        candidates=partial(_of_this_call, folder, call),
+        shapes=partial(_shapes, trainer),
+        lacks=_lacks,
+    )
+
+
+def refuse_to_start_over(folder: str, who: str) -> None:
+    """Under --resume, for training that is at step 0 and cannot be given a checkpoint."""
+    words = f"--resume cannot resume {who}"
+    if (real := os.path.realpath(folder)) not in _begun and TRAINER.steps_in(folder):
+        raise CheckpointError(
+            "bad-path",
+            f"{words}, and starting from step 0 would overwrite the checkpoints in {folder}.\n"
+            "Give it another output_dir, or run it without --resume and --restarts.",
+        )
+    _begun.add(real)
+    events.warning("remark", f"{words}.", once=words)
+
+
+def load_weights(
+    trainer: Any, stock: Callable[..., None], path: str, *args: Any, **kw: Any
+) -> None:
+    """transformers 5 saves some weights under their names on the Hub, such as a mixture's experts.
+    The Trainer does not translate them back, and would go on with those untrained.
+    """
+    warn = trainer._issue_warnings_after_load
+
+    def load_the_rest(result: Any) -> None:
+        model = private.unwrapped(trainer.model)
+        is_pretrained = isinstance(model, sys.modules["transformers"].PreTrainedModel)
+        if is_pretrained and result.missing_keys and result.unexpected_keys:
+            copy, found = type(model).from_pretrained(path, dtype="auto", output_loading_info=True)
+            names = set(result.missing_keys).difference(found["missing_keys"])
+            weights = {name: each for name, each in copy.state_dict().items() if name in names}
+            model.load_state_dict(weights, strict=False)
+            missing = [name for name in result.missing_keys if name not in weights]
+            result = type(result)(missing, list(found["unexpected_keys"]))
+        warn(result)
+
+    if not hasattr(sys.modules["transformers.modeling_utils"], "revert_weight_conversion"):
+        return stock(path, *args, **kw)
+    with replaced(trainer, "_issue_warnings_after_load", load_the_rest):
+        return stock(path, *args, **kw)
+
+
+def _of_this_call(folder: str, call: int) -> list[Checkpoint]:
+    """A script may train into one folder several times, as for folds or stages."""
+    numbered = {os.path.basename(path) for path in TRAINER.steps_in(folder)}
+    found = [
+        (each, Stored.read(each.path))
+        for each in resume_choice.candidates_in(folder)
+        if os.path.basename(each.path) in numbered
+    ]
+    own = [(each, stored) for each, stored in found if stored.call == call]
+    latest = max((stored.call for _, stored in found), default=0)
+    if latest > call and not any(s.is_last or s.has_stopped_early for _, s in own):
+        raise CheckpointError(
+            "bad-path",
+            f"Cannot resume from {folder}: the script trains into it more than once, and the "
+            f"checkpoints of call {latest + 1} of train() have replaced the last one of call "
+            f"{call + 1}.\nGive each call an output_dir of its own, or pass "
+            "resume_from_checkpoint to the one that is to go on and leave out those before it.",
+        )
+    return [each for each, _ in own]
+
+
+def _lacks(path: str) -> str | None:
+    stored = Stored.read(path)
+    if _folder(path).has("*optimizer*", "global_step*") or stored.is_last:
+        return None
+    if stored.has_stopped_early:
+        return None
+    return "It holds the weights without the optimizer's state, as with save_only_model."
+
+
+def _shapes(trainer: Any) -> dict[str, tuple[int, ...]]:
+    named = trainer.model.named_parameters()
+    return {name: tuple(getattr(each, "ds_shape", each.shape)) for name, each in named}
+
+
+def _folder(path: str) -> Folder:
+    return Folder(path, frozenset(folders.names_in(path)))
