@@ -9,6 +9,7 @@ import torch
 
 from suresave.formats.labels import LABEL_RECORD, Label, name_of, read_label
 from tests.repair.samples import flipped, record_ranges, repacked, run, run_json, saved
+from tests.repair.test_resume_choice import put_trainers
 
 
 def put(folder, sequence, step, *, damage=lambda data: data, label=None, **fields):
@@ -79,11 +80,31 @@ def test_odd_values_in_a_label_are_shown_harmlessly(tmp_path, odd):
     assert all(line.isprintable() for line in run("inspect", tmp_path).stdout.split("\n"))
 
 
-def test_another_kind_of_folder_is_refused_with_the_files_to_inspect(tmp_path):
-    (tmp_path / "last.ckpt").write_bytes(saved(1))
+def test_a_folder_without_a_run_is_refused_with_the_files_to_inspect(tmp_path):
+    (tmp_path / "features.pt").write_bytes(saved(1))
     result = run("inspect", tmp_path)
     assert result.exit_code == 1
-    assert "Name a checkpoint in it: last.ckpt." in result.stderr
+    assert "Name a checkpoint in it: features.pt." in result.stderr
+
+
+def test_any_trainers_folder_is_listed_like_a_checkpointers(tmp_path):
+    for step, value in ((8, float("nan")), (9, 1.0), (10, 1.0), (11, 1.0)):
+        put_trainers(tmp_path, step, value)
+    (tmp_path / "checkpoint-11" / "trainer_state.json").unlink()
+    code, found = run_json("inspect", tmp_path)
+    assert (code, found["format"], found["resume"]) == (1, "run", str(tmp_path / "checkpoint-10"))
+    healths = {each["step"]: each["health"] for each in found["checkpoints"]}
+    assert healths == {8: "non-finite", 9: "finite", 10: "finite", 11: "damaged"}
+    shown = run("inspect", tmp_path).stdout
+    assert "checkpoint-11: It lacks trainer_state.json" in shown
+    assert "A resume would take checkpoint-10," in shown
+
+
+def test_old_checkpoints_that_were_not_read_are_not_called_finite(tmp_path):
+    for step in range(23):
+        (tmp_path / f"step_{step}.pt").write_bytes(saved(1))
+    healths = [each["health"] for each in run_json("inspect", tmp_path)[1]["checkpoints"]]
+    assert healths == ["unchecked"] * 2 + ["finite"] * 21
 
 
 @pytest.mark.parametrize(

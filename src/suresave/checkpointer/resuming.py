@@ -18,15 +18,9 @@ from suresave.errors import SUMMARIES, BadFileError, Cause, CheckpointError, in_
 from suresave.formats import keypaths
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.labels import FRAME_FILE, OWN_KEY, Label, NewerRelease, resume_order
+from suresave.repair.damage import OWN_FAULTS
 from suresave.storage import fault_messages
 from suresave.tensors import random_state, walking
-
-# What says something about the file. Anything else, such as a lack of memory or a dropped mount,
-# is no reason to throw the newest checkpoint's work away.
-_DAMAGE: tuple[Cause, ...] = (
-    "truncated-file", "corrupt-file", "incomplete-directory", "not-a-checkpoint", "hollow-tensor",
-    "non-finite",
-)  # fmt: skip
 
 
 def resume(
@@ -45,7 +39,7 @@ def resume(
         try:
             lockstep.all_decide("resume", reading.read, lambda _: None)
         except CheckpointError as error:
-            if error.cause not in _DAMAGE or isinstance(error, NewerRelease):
+            if error.cause not in OWN_FAULTS or isinstance(error, NewerRelease):
                 raise
             failures.append((candidate, error))
             if error.cause != "non-finite":

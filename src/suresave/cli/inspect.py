@@ -156,29 +156,36 @@ def _show_run(folder: str, run: Run) -> None:
     names = dict.fromkeys(name for saved in reversed(run.checkpoints) for name in saved.metrics)
     metrics = list(names)[:_MOST_METRICS]
     heading = ["checkpoint", "step", "age", "size", *metrics, "health", ""]
-    rows = [_run_row(saved, metrics, saved is run.resume) for saved in run.checkpoints]
+    rows = [_run_row(folder, saved, metrics, saved is run.resume) for saved in run.checkpoints]
     heading_line, *lines = terminal.columns([heading, *rows], right=range(1, len(heading) - 2))
     say(heading_line)
     for saved, line in zip(run.checkpoints, lines, strict=True):
         say(line, colour="green" if saved is run.resume else _COLOURS.get(saved.health))
     say()
     problems = [
-        f"{os.path.basename(saved.path)}: {problem}"
+        f"{_name(folder, saved)}: {problem}"
         for saved in reversed(run.checkpoints)
         for problem in saved.problems[:1]
     ]
     for line in terminal.first_few(problems):
         say(line)
+    if any(saved.health == "unchecked" for saved in run.checkpoints):
+        say("`suresave verify` reads the unchecked ones too.")
     if run.resume:
-        say(f"A resume would take {os.path.basename(run.resume.path)}, which is verified as whole.")
+        say(f"A resume would take {_name(folder, run.resume)}, which is verified as whole.")
     else:
         say("A resume would fail: it has no checkpoint that it can use.", colour="red")
 
 
-def _run_row(saved: Saved, metrics: list[str], is_chosen: bool) -> list[str]:
+def _name(folder: str, saved: Saved) -> str:
+    name = os.path.relpath(saved.path, folder)
+    return os.path.basename(os.path.abspath(folder)) if name == os.curdir else name
+
+
+def _run_row(folder: str, saved: Saved, metrics: list[str], is_chosen: bool) -> list[str]:
     age = "" if saved.time is None else phrasing.duration(max(1, time.time() - saved.time))
     return [
-        os.path.basename(saved.path),
+        _name(folder, saved),
         f"{saved.step:,}",
         age,
         phrasing.size(saved.nbytes),

@@ -138,13 +138,17 @@ def _examine(path: str, step: int, interrupted: bool) -> Checkpoint:
     try:
         found = Checkpoint.labelled(path, read_label(path))
     except (BadFileError, OSError) as error:
-        found = Checkpoint(path, is_whole=False, problem=_dangling(path, error) or error)
+        found = Checkpoint(path, is_whole=False, problem=dangling(path) or error)
     return replace(found, step=step, interrupted=interrupted)
 
 
-def _dangling(path: str, problem: Exception) -> BadFileError | None:
-    if isinstance(problem, FileNotFoundError):
+def dangling(path: str) -> BadFileError | None:
+    try:
+        os.stat(path)
+    except FileNotFoundError:
         with suppress(OSError):  # it is no link, and has just been deleted
             why = f"It is a link to {os.readlink(path)}, which does not exist."
             return BadFileError("not-a-checkpoint", why)
+    except OSError:  # which says nothing about a link
+        pass
     return None

@@ -28,6 +28,7 @@ from suresave.protection import (
     hooking,
     loads,
     opening,
+    rank_parents,
     renames,
     torch_writers,
 )
@@ -192,6 +193,16 @@ def _patch_process_groups(module: ModuleType, run: Run) -> list[Hook]:
     return []
 
 
+def _patch_agent(module: ModuleType, run: Run) -> list[Hook]:
+    """torchrun's, which would restart its workers with the checkpoint of their first start."""
+    if run.settings.resume_from is None:
+        return []
+    from suresave.protection.resume_arguments import start_workers
+
+    start = hooking.find(module.LocalElasticAgent, "_start_workers", "worker_group")
+    return [(start, start_workers)]
+
+
 ADAPTER = Adapter(
     {
         "torch": _patch_saves,
@@ -200,7 +211,10 @@ ADAPTER = Adapter(
         "torch.jit": torch_writers.patch_jit,
         "torch.export": torch_writers.patch_export,
         "torch.distributed.distributed_c10d": _patch_process_groups,
+        "torch.distributed.elastic.agent.server.api": rank_parents.patch_agent,
+        "torch.multiprocessing.spawn": rank_parents.patch_spawn,
         "torch.distributed.checkpoint": dcp_saves.patch,
+        "torch.distributed.elastic.agent.server.local_elastic_agent": _patch_agent,
         "torch.amp.grad_scaler": _patch_grad_scaler,
         "torch.cuda.amp.grad_scaler": _patch_grad_scaler,
         "torch.distributed.fsdp.sharded_grad_scaler": _patch_grad_scaler,

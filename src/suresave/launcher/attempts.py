@@ -115,7 +115,7 @@ class Attempts:
 
         def find() -> None:
             try:
-                found.set_result(resume_flags.arguments(settings))
+                found.set_result(resume_flags.arguments(settings, self._command[0]))
             except BaseException as error:
                 found.set_exception(error)
 

@@ -79,14 +79,17 @@ def decide(
         raise refusal
     for each in choice.passed_over:
         words = f"Passing over {phrasing.printable(each.path)}: {each.problems[0]}"
-        events.warning("passed-over", words, path=each.path, cause=each.cause)
+        events.warning("passed-over", words, path=os.path.abspath(each.path), cause=each.cause)
     return choice
 
 
-def announce(taken: Checkpoint) -> None:
-    at = f" at step {taken.step:,}" if taken.step else ""
+def announce(taken: Checkpoint, **details: object) -> None:
+    unit = "epoch" if taken.metrics.get("epoch") == taken.step else "step"
+    at = f" ({unit} {taken.step:,})" if taken.step else ""
     words = f"Resuming from {phrasing.printable(taken.path)}{at}."
-    events.info("resumed", words, path=taken.path, step=taken.step)
+    events.info(
+        "resumed", words, once="", path=os.path.abspath(taken.path), step=taken.step, **details
+    )
 
 
 def _of_another_model(path: str, misfits: list[str]) -> CheckpointError:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from suresave import phrasing
 from suresave.errors import BadFileError
-from suresave.formats import layouts, recognition
+from suresave.formats import labels, layouts, recognition, weight_files
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.names import Name, read_name
 from suresave.formats.pickle_nodes import by_name, is_count
@@ -24,13 +24,14 @@ from suresave.repair import shard_scan
 from suresave.repair.damage import refusing
 from suresave.repair.file_scan import open_scan
 from suresave.repair.tensor_roles import role_of
-from suresave.repair.verification import is_checkpoint, natural_order
+from suresave.repair.verification import natural_order
 from suresave.storage import failed_saves, folders, temporary_files
 
 _DEEPEST = 4  # lightning_logs/version_0/checkpoints, or a logger's project/id/checkpoints
-_MOST_OPENED = 6  # of one series, whose names order the rest
+_MOST_OPENED = 3  # of a series' last by name, and by time. If those agree, names order the rest
 _SAME_TIME_SECONDS = 2
 _SAME_SAVE_SECONDS = 600
+_LARGEST_STEP = 1e12  # more is a date
 
 _COUNTERS = {
     "epoch": ("epoch", "current_epoch", "cur_epoch"),
@@ -44,6 +45,7 @@ _NAMED_COUNTERS = {
     "epoch": re.compile(r"epoch[-_=]?(\d+)"),
     "step": re.compile(r"(?:step|iter|iteration)[-_=]?(\d+)"),
 }
+_NUMBERED_FOLDER = re.compile(r"^checkpoint[-_]\d+$")
 _VERSION_FOLDER = re.compile(r"version_(\d+)")
 _BEST = re.compile(r"(?<![a-z])best|best(?![a-z])")
 _LAST = re.compile(r"(?<![a-z])(last|latest|final)(?![a-z])")
@@ -51,6 +53,11 @@ _SIDE_FILE = re.compile(
     r"(?<![a-z])(d|disc|discriminator|do|dur|ema|opt|optim\w*|sched\w*|scaler|rng|random|args)"
     r"(?![a-z])"
 )
+_NOTE = re.compile(
+    r"\.(jsonl?|txt|log|md|ya?ml|toml|csv|html|png|jpe?g|gif|wav|mp[34]|lock|py|sha\d*|md5)$"
+    r"|^events\.out\."
+)
+_NEEDED_NOTE = re.compile(r"(state|meta|config|info|index)\w*\.json$")
 _RESCUED = re.compile(r".*\.rescued-\d{8}-\d{6}-")
 
 
@@ -77,38 +84,48 @@ class _Found:
 
     @property
     def step(self) -> int:
-        named = int(self.name.step[-1]) if self.name.step else 0
+        named = int(self.name.step[-1]) if (0,) < self.name.step < (_LARGEST_STEP,) else 0
         return self.counters.get("step", self.counters.get("epoch", named))
 
 
 def candidates_in(folder: str) -> list[Checkpoint]:
     """Those in a trainer's output folder, the oldest first. It reads no tensor."""
-    if not os.path.lexists(folder):
-        return []
+    return candidates_among(paths_in(os.fspath(folder)))
+
+
+def paths_in(folder: str, depth: int = _DEEPEST) -> list[str]:
     with refusing("read", folder):
-        return candidates_among(list(_under(os.fspath(folder), _DEEPEST)))
+        try:
+            with os.scandir(folder) as listing:
+                entries = [entry for entry in listing if not entry.name.startswith(".")]
+        except FileNotFoundError:
+            return []
+        inner = [entry.path for entry in entries if entry.is_dir()]
+    found = list(filter(is_one_checkpoint, inner))
+    if any(map(_is_trainers, found)):  # what lies beside them is the finished model
+        return found
+    has_numbered = any(_is_called(_NUMBERED_FOLDER, path) for path in found)
+    if not has_numbered and (_is_trainers(folder) or shard_scan.is_sharded(folder)):
+        return [folder]
+    for path in sorted(set(inner) - set(found)) if depth else ():
+        # A link may lead to a data set, and lost+found is closed to all.
+        is_home = re.search("checkpoint|ckpt|version_|lightning_logs", os.path.basename(path))
+        if is_home or (not os.path.islink(path) and os.access(path, os.R_OK | os.X_OK)):
+            found += paths_in(path, depth - 1)
+    files = [
+        e.path for e in entries if recognition.is_named_as_checkpoint(e.path) and not e.is_dir()
+    ]
+    names = [os.path.basename(file) for file in files]
+    # The files of save_pretrained are of no use one by one.
+    if any(map(weight_files.holds_weights, names)):
+        series = [file for file in files if read_name(os.path.basename(file)).labelled]
+        return [*found, *series] or [folder]
+    return [*found, *files]
 
 
-def _under(folder: str, depth: int) -> Iterator[str]:
-    paths = [os.path.join(folder, name) for name in os.listdir(folder) if name[0] != "."]
-    inner = [path for path in paths if os.path.isdir(path)]
-    steps = [path for path in inner if _is_one_checkpoint(path)]
-    yield from steps
-    if any(map(_is_trainers, steps)):  # what lies beside them is the finished model
-        return
-    yield from filter(_is_named_as_one, set(paths) - set(inner))
-    for path in inner if depth else ():
-        if path not in steps and not _is_ours(path):
-            # A link may lead to a data set, and lost+found is closed to all.
-            is_home = re.search("checkpoint|ckpt|version_|lightning_logs", os.path.basename(path))
-            if is_home or (not os.path.islink(path) and os.access(path, os.R_OK | os.X_OK)):
-                yield from _under(path, depth - 1)
-
-
-def _is_named_as_one(path: str) -> bool:
-    return recognition.is_named_as_checkpoint(path) and (
-        recognition.has_own_suffix(path) or is_checkpoint(path)
-    )
+def is_note(path: str) -> bool:
+    """A log, a picture or settings, which may be named like the checkpoint beside it."""
+    return _is_called(_NOTE, path)
 
 
 def _is_called(word: re.Pattern[str], path: str) -> bool:
@@ -119,16 +136,19 @@ def _is_trainers(path: str) -> bool:
     return layouts.TRAINER.recognises(layouts.Folder(path, frozenset(folders.names_in(path))))
 
 
-def _is_one_checkpoint(folder: str) -> bool:
+def is_one_checkpoint(folder: str) -> bool:
     name = os.path.basename(folder)
     # The second is Lightning's, under DeepSpeed or FSDP.
-    if re.fullmatch(r"checkpoint[-_]\d+|.*\.ckpt", name) or shard_scan.is_sharded(folder):
+    if _NUMBERED_FOLDER.match(name) or name.endswith(".ckpt") or shard_scan.is_sharded(folder):
         return True
     if not (read_name(name).step or _LAST.search(name) or _BEST.search(name)):
         return False
     # A run's folder may have a number or a date too, but its files have steps of their own.
-    names = [n for n in folders.names_in(folder) if is_checkpoint(os.path.join(folder, n))]
-    return bool(names) and not any(read_name(n).labelled or _LAST.search(n) for n in names)
+    paths = (os.path.join(folder, each) for each in folders.names_in(folder))
+    files = list(filter(os.path.isfile, filter(recognition.is_named_as_checkpoint, paths)))
+    return bool(files) and not any(
+        read_name(os.path.basename(file)).labelled or _is_called(_LAST, file) for file in files
+    )
 
 
 def _is_ours(path: str) -> bool:
@@ -156,17 +176,28 @@ def candidates_among(paths: Iterable[str]) -> list[Checkpoint]:
     unique = [path for path in unique if not _is_stray(path)] or [
         path for path in unique if recognition.is_whole(path)
     ]
+    if labelled := _of_a_checkpointer(unique):
+        return labelled
     series: dict[Hashable, list[_Found]] = defaultdict(list)
     for each in _grouped(unique):
-        key = (each.name.series, _home_of(each.path)) if each.name.step else each.path
-        series[key].append(each)
+        series[each.name.series, _home_of(each.path)].append(each)
     for members in series.values():
-        members.sort(key=lambda each: (each.name.step, each.time), reverse=True)
+        _sort(members)
         _find_lacking(members)
-        for at, each in enumerate(members):
-            _count(each, may_open=at < _MOST_OPENED)
     merged = heapq.merge(*series.values(), key=functools.cmp_to_key(_compare), reverse=True)
     return [_as_checkpoint(each, order) for order, each in enumerate(reversed(list(merged)))]
+
+
+def _of_a_checkpointer(paths: list[str]) -> list[Checkpoint]:
+    """Their labels tell the order, and whether they are finite."""
+    if len(homes := set(map(os.path.dirname, paths))) != 1:
+        return []
+    with suppress(OSError):
+        listed = labels.list_checkpoints(homes.pop() or os.curdir)
+        found = [each for each in listed if os.path.normpath(each.path) in paths]
+        if len(found) == len(paths) and any(each.label for each in found):
+            return labels.resume_order(found)[::-1]
+    return []
 
 
 def _is_stray(path: str) -> bool:
@@ -205,7 +236,11 @@ def _grouped(paths: list[str]) -> Iterator[_Found]:
     def by_step(folder: str) -> dict[tuple[float, ...], list[str]]:
         found = defaultdict(list)
         for path in (os.path.join(folder, name) for name in folders.names_in(folder or os.curdir)):
-            if recognition.has_own_suffix(path) and _may_be_a_part(path) and os.path.isfile(path):
+            if (
+                recognition.is_named_as_checkpoint(path)
+                and _may_be_a_part(path)
+                and os.path.isfile(path)
+            ):
                 found[_name_of(path).step].append(path)
         return found
 
@@ -216,7 +251,12 @@ def _grouped(paths: list[str]) -> Iterator[_Found]:
         each = _Found(path, os.path.isdir(path), _time_of(path))
         files: Iterable[str] = ()
         if each.is_folder and not (_is_trainers(path) or shard_scan.is_sharded(path)):
-            files = filter(is_checkpoint, folders.files_in(path))
+            files = [
+                file
+                for file in folders.files_in(path)
+                if recognition.is_named_as_checkpoint(file) or _is_called(_NEEDED_NOTE, file)
+                if not _is_stray(file)
+            ]
         elif not each.is_folder and _may_be_a_part(path):
             files = each.beside = tuple(
                 other
@@ -227,6 +267,20 @@ def _grouped(paths: list[str]) -> Iterator[_Found]:
             taken.update(each.beside)
         each.parts = frozenset(read_name(os.path.basename(file)).series for file in files)
         yield each
+
+
+def _sort(series: list[_Found]) -> None:
+    """The newest first. Names may go round, as ckpt_0 to ckpt_2 do, which only the insides show."""
+    by_time = sorted(series, key=lambda each: each.time, reverse=True)
+    series.sort(key=lambda each: (each.name.step, each.time), reverse=True)
+    sample = {*series[:_MOST_OPENED], *by_time[:_MOST_OPENED]}
+    for each in series:
+        _count(each, may_open=each in sample)
+    opened = [each for each in series if each in sample]
+    if not series[0].name.step or any(_compare(*pair) < 0 for pair in itertools.pairwise(opened)):
+        for each in set(series) - sample:
+            _count(each, may_open=True)
+        series.sort(key=functools.cmp_to_key(_compare), reverse=True)
 
 
 def _find_lacking(newest_first: list[_Found]) -> None:
@@ -263,13 +317,17 @@ def _count(each: _Found, *, may_open: bool) -> None:
 def _compare(one: _Found, other: _Found) -> int:
     shared = [name for name in _COUNTERS if name in one.counters and name in other.counters]
     have_versions = one.version is not None and other.version is not None
-    are_alike = one.name.series == other.name.series
+    # The number of a folder may be a time of day, which tells nothing beside another day's.
+    are_alike = one.name.series == other.name.series and (
+        not _has_step_in_folder(one.path) or _home_of(one.path) == _home_of(other.path)
+    )
 
     def rank(each: _Found) -> tuple[object, ...]:
         return (
             each.version if have_versions else 0,
             [each.counters[name] for name in shared],
             each.name.step if are_alike else (),
+            not _is_called(_SIDE_FILE, each.path),
             each.has_optimizer and bool(shared),
             not _is_called(_BEST, each.path),
             each.time + _SAME_TIME_SECONDS * (_is_called(_LAST, each.path) and not shared),
@@ -280,8 +338,8 @@ def _compare(one: _Found, other: _Found) -> int:
 
 
 def _as_checkpoint(each: _Found, order: int) -> Checkpoint:
-    problem = None
-    if each.lacking:
+    problem = labels.dangling(each.path)
+    if each.lacking and problem is None:
         names = phrasing.listing([phrasing.printable(name) for name in each.lacking])
         why = f"Its step lacks {names}, which the steps before it have."
         problem = BadFileError("incomplete-directory", why)
@@ -290,6 +348,7 @@ def _as_checkpoint(each: _Found, order: int) -> Checkpoint:
         each.step,
         order,
         each.parts,
+        metrics={"epoch": each.counters["epoch"]} if "epoch" in each.counters else {},
         is_whole=problem is None,
         is_best=_is_called(_BEST, each.path),
         beside=each.beside,

@@ -15,6 +15,13 @@ from suresave.storage.reading import Reader, require_unchanged
 
 FileFormat = Literal["zip", "torchscript", "legacy", "safetensors", "tar"]
 
+# What says something about the checkpoint. Anything else, such as a lack of memory or a dropped
+# mount, is no reason for a resume to throw its work away.
+OWN_FAULTS: tuple[Cause, ...] = (
+    "truncated-file", "corrupt-file", "incomplete-directory", "not-a-checkpoint", "hollow-tensor",
+    "non-finite",
+)  # fmt: skip
+
 
 class Problem(NamedTuple):
     cause: Cause

@@ -30,7 +30,7 @@ from suresave.repair.checksums import Stages, no_progress
 from suresave.repair.copying import Inflater
 from suresave.repair.damage import WrongRequest, problem_of, refusal
 from suresave.repair.export_sources import FileSource, ShardedSource, Source, Unusable
-from suresave.repair.inspection import inspect_run
+from suresave.repair.inspection import inspect_labelled_run
 from suresave.storage import pipeline, targets
 from suresave.storage.pipeline import CopiedPayload, Piece
 from suresave.storage.reading import Extent
@@ -115,7 +115,7 @@ def _checkpoint_in(path: str, stages: Stages) -> tuple[str, list[str]]:
     """For a run's folder the checkpoint that a resume would take, and why not a newer one."""
     if not os.path.isdir(path) or shard_scan.is_sharded(path):
         return path, []
-    run = inspect_run(path, stages, verb="export")
+    run = inspect_labelled_run(path, stages, "export")
     newer = run.checkpoints[run.checkpoints.index(run.resume) + 1 if run.resume else 0 :]
     reasons = [
         f"{os.path.basename(saved.path)}: "

@@ -32,13 +32,17 @@ _NEVER_INFINITE = re.compile(r"\.(weight(_[gv]|_orig|_\w\w_l\d\w*)?|running_(mea
 _TRAINED = re.compile(
     r"[._](weights?|bias|kernel|gamma|beta|embed|embeddings?|token|proj|w|b)\d*$", re.IGNORECASE
 )
+_A_RECORD = re.compile(r"loss|metric|acc|score|best|mask|m(in|ax)(?![a-z])", re.IGNORECASE)
 _OF_A_LOSS = re.compile(r"loss|criterion|metric", re.IGNORECASE)
 
 
-def non_finite_keys(scan: Scan) -> Iterator[str]:
-    """Of the tensors that show that the run had diverged."""
+def non_finite_keys(scan: Scan, *, is_model: bool) -> Iterator[str]:
+    """Of the tensors that show that the run had diverged.
+
+    In a model's file that has none of the usual names, any tensor may be a weight.
+    """
     seen: set[tuple[str, int, int]] = set()
-    for entry in _watched(scan.entries):
+    for entry in _watched(scan.entries, is_model):
         view = entry.tensor.views[0]
         if (place := (view.storage.key, view.start_byte, view.stop_byte)) not in seen:
             seen.add(place)
@@ -60,19 +64,20 @@ def _is_trained(key: str) -> bool:
     return bool(_TRAINED.search(f".{key}") or _NEVER_INFINITE.search(f".{key}"))
 
 
-def _watched(entries: Sequence[Entry]) -> Iterator[Entry]:
+def _watched(entries: Sequence[Entry], is_model: bool) -> Iterator[Entry]:
     floats = [
         (entry, role_of(entry.steps))
         for entry in entries
         if entry.tensor.shape and len(entry.tensor.views) == 1 and entry.tensor.dtype in _FLOATS
     ]
-    has_usual_names = any(_is_trained(entry.key) for entry, _ in floats)
+    takes_any = is_model and not any(_is_trained(entry.key) for entry, _ in floats)
     # bitsandbytes may keep its packed integers in a tensor of floats.
     packed = {e.key.removesuffix(".absmax") for e in entries if e.key.endswith(".absmax")}
     for entry, role in floats:
         is_of_model = role != "other state" and entry.key not in packed
         if role == "optimizer state" or (
-            is_of_model and (_is_trained(entry.key) or not has_usual_names)
+            is_of_model
+            and (_is_trained(entry.key) or (takes_any and not _A_RECORD.search(entry.key)))
         ):
             yield entry
 

@@ -4,7 +4,7 @@ import os
 import pickle
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
 
@@ -12,27 +12,29 @@ from suresave import phrasing
 from suresave.errors import BadFileError
 from suresave.formats import dtypes, labels
 from suresave.formats.checkpoint import Checkpoint
-from suresave.formats.labels import NewerRelease
 from suresave.formats.manifest import Dropped, dropped_in
 from suresave.formats.pickle_nodes import Node
 from suresave.formats.pickle_reader import Pickle
 from suresave.formats.pickled_tensors import Entry, children, outline
+from suresave.repair import resume_choice
 from suresave.repair.checksums import Stages, no_progress
-from suresave.repair.damage import Damage, Problem, problem_of, problems_of, refusal, refusing
+from suresave.repair.damage import Damage, Problem, problems_of, refusal, refusing
 from suresave.repair.file_scan import open_scan
+from suresave.repair.resume_choice import Rejection
 from suresave.repair.shard_scan import NO_FILE, OPAQUE, SHARDED_FORMAT, open_folder
 from suresave.repair.shard_state import tree_of
 from suresave.repair.tensor_roles import ROLES, role_of
-from suresave.repair.verification import Verdict, find_checkpoints, verify_file, verify_shards
+from suresave.repair.verification import DAMAGE_CAUSES, find_checkpoints
 from suresave.storage.folders import files_in
 
-Health = Literal["finite", "non-finite", "damaged", "unreadable"]
+Health = Literal["finite", "non-finite", "damaged", "unreadable", "unchecked"]
 
 _STRUCTURE = "other values"
 _MOST_VALUES = 1000
 _REFUSED_FORMATS = {"torchscript": ["TorchScript"], "tar": ["the tar format"]}
 _LARGEST_NUMBER = 1e308
-_FOREIGN = "not-a-checkpoint"
+# Without labels, the health of those older than a resume needs is known only by reading them.
+_MOST_OLDER, _MOST_OLDER_BYTES = 20, 1 << 30
 
 # What torch.load(weights_only=True) accepts by default, as of torch 2.14.
 _TENSOR_KINDS = "BFloat16|Bool|Byte|Char|Double|Float|Half|Int|Long|Short"
@@ -201,34 +203,49 @@ class Run:
     resume: Saved | None
 
 
-def inspect_run(folder: str, stages: Stages = no_progress, *, verb: str = "inspect") -> Run:
-    """Reads the labels, and verifies only what a resume would: up to the first that is usable."""
+def inspect_run(folder: str, stages: Stages = no_progress) -> Run:
+    """Of any trainer. It verifies what a resume would, and older ones only while that is quick."""
+    with refusing("inspect", folder):
+        if labels.list_checkpoints(folder):
+            return inspect_labelled_run(folder, stages, "inspect")
+    if not (checkpoints := resume_choice.candidates_in(folder)):
+        raise _not_a_run(folder, "inspect", "it holds no checkpoint of a run")
+    choice = resume_choice.choose(checkpoints, stages)
+    judged = {each.path: each for each in choice.rejections}
+    described, left_bytes = [], _MOST_OLDER_BYTES
+    for checkpoint in reversed(checkpoints):
+        rejection = judged.get(checkpoint.path) or resume_choice.rejection_on_record(checkpoint)
+        saved = _describe(checkpoint, rejection)
+        if rejection is None and checkpoint is not choice.taken and not checkpoint.label:
+            left_bytes -= max(saved.nbytes, _MOST_OLDER_BYTES // _MOST_OLDER)
+            if left_bytes < 0:
+                saved = replace(saved, health="unchecked")
+            elif rejections := resume_choice.choose([checkpoint], stages).rejections:
+                saved = _describe(checkpoint, rejections[0])
+        described.append(saved)
+    return _run_of(described[::-1], choice.taken)
+
+
+def inspect_labelled_run(folder: str, stages: Stages, verb: str) -> Run:
+    """A Checkpointer's. It verifies only what a resume would: up to the first that is usable."""
     with refusing(verb, folder):
         checkpoints = labels.list_checkpoints(folder)
     if not checkpoints:
-        raise _not_a_run(folder, verb)
-    failures = {found.path: _failure(found) for found in checkpoints}
-    chosen = None
-    for checkpoint in labels.resume_order(checkpoints):
-        path = checkpoint.path
-        if checkpoint.is_finite:
-            verdict = (verify_shards if checkpoint.is_sharded else verify_file)(path, stages)
-            if verdict.is_sound:
-                chosen = path
-                break
-            failures[path] = verdict
-        failure = failures[path]
-        # A resume passes over only what is gone, or is the checkpoint's own fault.
-        is_outside_fault = failure and failure.status != "damaged" and failure.cause != _FOREIGN
-        if (is_outside_fault and os.path.exists(path)) or isinstance(
-            checkpoint.problem, NewerRelease
-        ):
-            break
-    described = {found.path: _describe(found, failures[found.path]) for found in checkpoints}
-    return Run(list(described.values()), described[chosen] if chosen else None)
+        raise _not_a_run(folder, verb, "no Checkpointer has saved in this folder")
+    choice = resume_choice.choose(labels.resume_order(checkpoints)[::-1], stages)
+    judged = {each.path: each for each in choice.rejections}
+    described = [
+        _describe(each, judged.get(each.path) or resume_choice.rejection_on_record(each))
+        for each in checkpoints
+    ]
+    return _run_of(described, choice.taken)
 
 
-def _not_a_run(folder: str, verb: str) -> BadFileError:
+def _run_of(described: list[Saved], taken: Checkpoint | None) -> Run:
+    return Run(described, next((s for s in described if taken and s.path == taken.path), None))
+
+
+def _not_a_run(folder: str, verb: str, why: str) -> BadFileError:
     paths = [found for found in find_checkpoints(folder) if isinstance(found, str)]
     names = phrasing.listing([phrasing.printable(os.path.relpath(path, folder)) for path in paths])
     advice = (
@@ -236,41 +253,32 @@ def _not_a_run(folder: str, verb: str) -> BadFileError:
     )
     return BadFileError(
         "not-a-checkpoint",
-        f"Cannot {verb} {phrasing.printable(folder)}: no Checkpointer has saved in this folder.\n"
-        + advice,
+        f"Cannot {verb} {phrasing.printable(folder)}: {why}.\n" + advice,
     )
 
 
-def _failure(checkpoint: Checkpoint) -> Verdict | None:
-    error = checkpoint.problem
-    if error is None:
-        return None
-    return Verdict.failing(checkpoint.path, None, [problem_of(error)])
-
-
-def _describe(checkpoint: Checkpoint, failure: Verdict | None) -> Saved:
-    label = checkpoint.label
+def _describe(checkpoint: Checkpoint, rejection: Rejection | None) -> Saved:
     health: Health = "finite"
-    problems = []
-    if failure:
-        health = "damaged" if failure.status == "damaged" else "unreadable"
-        problems = failure.problems
-    elif label and label.non_finite:
+    if rejection and rejection.cause == "non-finite":
         health = "non-finite"
-        names = [phrasing.printable(name) for name in label.non_finite if isinstance(name, str)]
-        problems = [f"It has NaN or infinite values in {phrasing.listing(names)}."]
+    elif rejection:
+        health = "damaged" if rejection.cause in DAMAGE_CAUSES else "unreadable"
+    time = _finite(checkpoint.label.time) if checkpoint.label else None
+    if not (checkpoint.label or checkpoint.problem):
+        with suppress(OSError):
+            time = os.path.getmtime(checkpoint.path)
     return Saved(
         path=checkpoint.path,
         step=checkpoint.step,
-        time=_finite(label.time) if label else None,
-        nbytes=_size_of(checkpoint.path),
+        time=time,
+        nbytes=sum(map(_size_of, (checkpoint.path, *checkpoint.beside))),
         metrics={
             name: value if isinstance(value, str) else _finite(value)
-            for name, value in (label.metrics if label else {}).items()
+            for name, value in checkpoint.metrics.items()
         },
         health=health,
         interrupted=checkpoint.interrupted,
-        problems=problems,
+        problems=rejection.problems if rejection else [],
     )
 
 

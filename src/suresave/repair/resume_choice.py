@@ -4,6 +4,7 @@ It changes nothing on the disk, and runs no code from a file.
 """
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -15,9 +16,9 @@ from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.dcp_metadata import Shard
 from suresave.formats.labels import NewerRelease
 from suresave.repair import finite_values
-from suresave.repair.candidates import candidates_among, candidates_in
+from suresave.repair.candidates import candidates_among, candidates_in, is_note
 from suresave.repair.checksums import Stages, no_progress
-from suresave.repair.damage import Problem, Scan, problem_of
+from suresave.repair.damage import OWN_FAULTS, Problem, Scan, problem_of
 from suresave.repair.file_scan import open_scan
 from suresave.repair.tensor_roles import role_of
 from suresave.repair.verification import (
@@ -27,18 +28,16 @@ from suresave.repair.verification import (
     verify_scan,
     verify_shards,
 )
-from suresave.storage import folders
+from suresave.storage import folders, temporary_files
 
 __all__ = ["Choice", "Rejection", "candidates_among", "candidates_in", "choose"]
 
 Shapes = dict[str, tuple[int, ...]]
 
-# What says something about the checkpoint. Anything else, such as a lack of memory or a dropped
-# mount, is no reason to throw its work away.
-OWN_FAULTS: tuple[Cause, ...] = (
-    "truncated-file", "corrupt-file", "incomplete-directory", "not-a-checkpoint", "hollow-tensor",
-    "non-finite",
-)  # fmt: skip
+# What a save writes into its folder before any weights.
+_PRELUDE = re.compile(
+    rf"\w*config\.json|README\.md|{layouts.TRAINER_MARK}|{re.escape(temporary_files.PREFIX)}.*\.tmp"
+)
 _MOST_NAMED = 3
 _MOST_REASONS = 5
 
@@ -61,6 +60,10 @@ class Choice:
     # One that may well be sound, but cannot be read now. Nothing older is taken in its place.
     obstacle: Rejection | None = None
     shapes: Shapes = field(default_factory=dict)  # of the weights in the one taken, where known
+
+    @property
+    def rejections(self) -> list[Rejection]:
+        return [*self.passed_over, *filter(None, [self.obstacle])]
 
     def refusal(self, place: str) -> CheckpointError | None:
         """Why the run must not start. None if it has a checkpoint, or nothing to lose."""
@@ -134,7 +137,7 @@ def _examine(checkpoint: Checkpoint, shapes: Shapes, stages: Stages) -> Rejectio
         verdict = (verify_shards if checkpoint.is_sharded else verify_file)(path, stages)
         return Rejection(checkpoint, verdict.cause, verdict.problems) if verdict.cause else None
     for found in [*_contents(path), *checkpoint.beside]:
-        verdict = found if isinstance(found, Verdict) else _verify(found, shapes, stages)
+        verdict = found if isinstance(found, Verdict) else _verify(found, path, shapes, stages)
         if verdict.cause is not None:
             home = path if os.path.isdir(path) else os.path.dirname(os.path.abspath(path))
             part = phrasing.printable(os.path.relpath(verdict.path, home))
@@ -148,12 +151,19 @@ def _examine(checkpoint: Checkpoint, shapes: Shapes, stages: Stages) -> Rejectio
 def _contents(path: str) -> list[str | Verdict]:
     """What is known without reading comes first."""
     if _is_empty(path):
-        return [Verdict.failing(path, None, [Problem("incomplete-directory", "It is empty.")])]
-    return sorted(find_checkpoints(path), key=lambda found: isinstance(found, str))
+        why = "Its save ended before any weights were written."
+        return [Verdict.failing(path, None, [Problem("incomplete-directory", why)])]
+    found = find_checkpoints(path)
+    if all(isinstance(each, Verdict) and each.cause == "not-a-checkpoint" for each in found):
+        return [file for file in folders.files_in(path) if not is_note(file)] or found
+    return sorted(found, key=lambda each: isinstance(each, str))
 
 
-def _verify(path: str, shapes: Shapes, stages: Stages) -> Verdict:
+def _verify(path: str, checkpoint: str, shapes: Shapes, stages: Stages) -> Verdict:
+    """Adds to `shapes` those of the model itself, and not of a second one beside it."""
     non_finite: list[str] = []
+    folder, name = os.path.split(path)
+    is_model = path == checkpoint or (folder == checkpoint and "model" in name)
 
     def look_at(shard: Shard, scan: Scan) -> None:
         if len(non_finite) < _MOST_NAMED and not finite_values.is_shard_finite(shard.name, scan):
@@ -167,8 +177,11 @@ def _verify(path: str, shapes: Shapes, stages: Stages) -> Verdict:
             with open_scan(path, direct=False) as scan:
                 verdict = verify_scan(path, scan, stages)
                 if verdict.is_sound:
-                    non_finite += islice(finite_values.non_finite_keys(scan), _MOST_NAMED)
-                    shapes.update(_shapes_in(scan))
+                    keys = finite_values.non_finite_keys(scan, is_model=is_model)
+                    non_finite += islice(keys, _MOST_NAMED)
+                    for entry in scan.entries if is_model else ():
+                        if role_of(entry.steps) == "weights":
+                            shapes.setdefault(entry.key, entry.tensor.shape)
     except (BadFileError, OSError) as error:
         return Verdict.failing(path, None, [problem_of(error)])
     if verdict.cause == "not-a-checkpoint" and not os.path.isdir(path):
@@ -187,10 +200,6 @@ def _of_another_format(verdict: Verdict) -> Verdict:
     return Verdict(path, None, "unverified", None, [])
 
 
-def _shapes_in(scan: Scan) -> Shapes:
-    return {e.key: e.tensor.shape for e in scan.entries if role_of(e.steps) == "weights"}
-
-
 def _not_finite(names: list[str]) -> Problem:
     listed = phrasing.listing([phrasing.printable(name) for name in dict.fromkeys(names)])
     return Problem("non-finite", f"It has NaN or infinite values in {listed}.")
@@ -199,7 +208,7 @@ def _not_finite(names: list[str]) -> Problem:
 def _is_empty(path: str) -> bool:
     """Of a folder that a save had only just made."""
     try:
-        return set(os.listdir(path)) <= {layouts.TRAINER_MARK}
+        return all(map(_PRELUDE.fullmatch, os.listdir(path)))
     except OSError:
         return False
 

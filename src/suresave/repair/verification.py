@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from suresave import phrasing
 from suresave.errors import BadFileError, Cause, TruncatedFileError
-from suresave.formats import legacy
+from suresave.formats import legacy, limits
 from suresave.formats.dcp_metadata import Shard
 from suresave.formats.identify import HEAD_BYTES, identify, is_torch_archive
 from suresave.formats.layouts import RULES, Folder
@@ -24,7 +25,7 @@ from suresave.storage.reading import Reader
 
 Status = Literal["ok", "unverified", "damaged", "unreadable"]
 
-_DAMAGE_CAUSES: tuple[Cause, ...] = (
+DAMAGE_CAUSES: tuple[Cause, ...] = (
     "truncated-file", "corrupt-file", "hollow-tensor", "incomplete-directory",
 )  # fmt: skip
 _OPAQUE_REMARK = "Its shards are compressed or not torch archives. Only their sizes are checked."
@@ -52,7 +53,7 @@ class Verdict:
     @classmethod
     def failing(cls, path: str, format: str | None, problems: list[Problem]) -> "Verdict":
         cause = problems[0].cause
-        status: Status = "damaged" if cause in _DAMAGE_CAUSES else "unreadable"
+        status: Status = "damaged" if cause in DAMAGE_CAUSES else "unreadable"
         return cls(path, format, status, cause, [problem.text for problem in problems])
 
     @property
@@ -130,7 +131,18 @@ def find_checkpoints(path: str) -> list[str | Verdict]:
 
 
 def _problems_of(folder: Folder) -> list[Problem]:
-    return [Problem("incomplete-directory", text) for rule in RULES for text in rule(folder)]
+    problems = [Problem("incomplete-directory", text) for rule in RULES for text in rule(folder)]
+    # To the rules, a file that the system refuses looks like one that is cut short.
+    for name in sorted(folder.names) if problems else ():
+        path = os.path.join(folder.path, name)
+        if name.endswith(".json") and os.path.isfile(path):
+            try:
+                with open(path, "rb") as file:
+                    file.read(limits.JSON_BYTES)
+            except OSError as error:
+                cause, text = problem_of(error)
+                return [Problem(cause, f"{phrasing.printable(name)}: {text}")]
+    return problems
 
 
 def _under(top: str) -> Iterator[str | Verdict]:
@@ -156,14 +168,14 @@ def _under(top: str) -> Iterator[str | Verdict]:
         waiting += [
             entry.path for entry in reversed(entries) if entry.is_dir(follow_symlinks=False)
         ]
-        yield from (entry.path for entry in entries if is_checkpoint(entry.path))
+        yield from (entry.path for entry in entries if _is_checkpoint(entry.path))
 
 
 def natural_order(name: str) -> list[int | str]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def is_checkpoint(path: str) -> bool:
+def _is_checkpoint(path: str) -> bool:
     name = os.path.basename(path)
     if _CHECKPOINT_NAME.fullmatch(name) and not _NOT_TORCH_NAME.fullmatch(name):
         return not os.path.isdir(path)
