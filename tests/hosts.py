@@ -40,7 +40,7 @@ class Host:
 def two_hosts(folder):
     rigs.require_root("unshare", "nsenter", "ip", "mount")
     names = folder / "hosts"
-    lines = [f"{address} host{number}\n" for number, address in enumerate(ADDRESSES)]
+    lines = [f"{a} host{n}\n::ffff:{a} host{n}\n" for n, a in enumerate(ADDRESSES)]
     names.write_text("".join(["127.0.0.1 localhost\n", *lines]))
     with ExitStack() as stack:
         first, second = hosts = [stack.enter_context(_host(n, folder)) for n in range(2)]
