@@ -11,6 +11,7 @@ import wrapt
 
 from suresave import saving, signals
 from suresave.frameworks import lightning
+from suresave.frameworks.lightning import outputs
 from suresave.protection.settings import DEFAULT_WAIT_SECONDS
 from suresave.storage import targets
 
@@ -65,7 +66,7 @@ class SureSaveIO(_TorchCheckpointIO):  # type: ignore[misc, valid-type]
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
         """Blocks until the file is on the disk. Lightning calls it on rank 0."""
-        local = lightning.local_path(path)
+        local = outputs.local_path(path)
         if local is None or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return

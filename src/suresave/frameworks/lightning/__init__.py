@@ -4,13 +4,14 @@ import math
 import os
 import sys
 from functools import partial
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
 from suresave.errors import CheckpointError, UnpicklableError
 from suresave.frameworks import Adapter, Hook
+from suresave.frameworks.lightning import fit_hooks, outputs
+from suresave.frameworks.lightning.outputs import local_path
 from suresave.policy import rehearsal
 from suresave.policy.rehearsal import Files
 from suresave.protection import (
@@ -175,22 +176,18 @@ def _link(run: Run, call: Call) -> None:
 def _advance(run: Run, call: Call) -> Any:
     trainer = call["self"].trainer
     if run.settings.keep:
-        _latest_savers[:] = _savers(trainer)
+        _latest_savers[:] = outputs.savers(trainer)
     # The learning rate finder fits the same Trainer first, without its callbacks.
-    owner = next(iter(_savers(trainer)), trainer)
+    owner = next(iter(outputs.savers(trainer)), trainer)
     if not _can_rehearse(trainer.strategy):
         if rehearsal.is_due(owner, list):
-            trainer_rehearsal.announce(lambda: _schedule(trainer))
+            trainer_rehearsal.announce(lambda: _schedule(run, trainer))
         return call.proceed()
     updates = trainer.global_step
     result = call.proceed()
     if trainer.global_step > updates and rehearsal.is_due(owner, lambda: trainer.optimizers):
-        trainer_rehearsal.rehearse(run, lambda: _files(trainer), lambda: _schedule(trainer))
+        trainer_rehearsal.rehearse(run, lambda: _files(trainer), lambda: _schedule(run, trainer))
     return result
-
-
-def _savers(trainer: Any) -> list[Any]:
-    return [c for c in trainer.checkpoint_callbacks if hasattr(c, "save_top_k")]
 
 
 def _best() -> list[str]:
@@ -203,7 +200,7 @@ def _best() -> list[str]:
 
 def _files(trainer: Any) -> Files:
     """Not through `dump_checkpoint`: the script's hooks may write files, or be collectives."""
-    model, savers = trainer.lightning_module, _savers(trainer)
+    model, savers = trainer.lightning_module, outputs.savers(trainer)
     rest: dict[str, Any] = {"loops": {"fit_loop": trainer.fit_loop.state_dict()}}
     for part in (model, trainer.datamodule):
         if part is not None and part.hparams:
@@ -222,8 +219,8 @@ def _files(trainer: Any) -> Files:
     return rehearsal.one_file(model, optimizers, keys, rest, _CAVEAT if is_edited else "")
 
 
-def _schedule(trainer: Any) -> Schedule:
-    savers = [s for s in _savers(trainer) if s.save_top_k or s.save_last]
+def _schedule(run: Run, trainer: Any) -> Schedule:
+    savers = outputs.active_savers(trainer)
     if not savers:
         return Schedule()
     folder = local_path(savers[0].dirpath) or str(savers[0].dirpath)
@@ -234,6 +231,7 @@ def _schedule(trainer: Any) -> Schedule:
     if None in counts:
         return Schedule(folder, setting=_SETTING)
     count = sum(filter(None, counts)) + sum(saver.save_last is True for saver in savers)
+    count += bool(run.settings.resume or run.settings.every)  # the one that suresave asks for
     if any(saver.save_top_k < 0 for saver in savers):
         return Schedule(folder, saves=count, setting=_SETTING)
     return Schedule(folder, kept=max(count, 1), setting=_SETTING)
@@ -255,14 +253,6 @@ def _saves_to_come(trainer: Any, saver: Any) -> int | None:
     return int(epochs // saver.every_n_epochs * checks_an_epoch)
 
 
-def local_path(path: object) -> str | None:
-    """What a path means to Lightning, which reads it as fsspec does. None for a remote one."""
-    text = str(path)
-    if text.startswith(("file:", "local:", "~")):
-        return str(import_module("fsspec.core").strip_protocol(text))
-    return None if path is None or targets.is_url(text) or "::" in text else text
-
-
 def folder_of(path: str) -> str:
     return os.path.dirname(path) or os.curdir
 
@@ -282,6 +272,8 @@ ADAPTER = Adapter(
         "lightning_fabric": _patch_fabric,
         "lightning.pytorch": _patch_trainer,
         "pytorch_lightning": _patch_trainer,
+        "lightning.pytorch.trainer": fit_hooks.patch,
+        "pytorch_lightning.trainer": fit_hooks.patch,
     },
     versions=((1, 9), (3, 0)),
     best=_best,
