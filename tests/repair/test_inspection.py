@@ -100,6 +100,16 @@ def test_any_trainers_folder_is_listed_like_a_checkpointers(tmp_path):
     assert "A resume would take checkpoint-10," in shown
 
 
+def test_lightning_would_not_resume_from_weights_alone_which_are_no_damage(tmp_path):
+    bare = {"pytorch-lightning_version": "2.6.6"}
+    (tmp_path / "step=1.ckpt").write_bytes(saved(bare | {"lr_schedulers": []}))
+    (tmp_path / "step=2.ckpt").write_bytes(saved(bare))
+    result = run("inspect", tmp_path)
+    assert result.exit_code == 0
+    assert "step=2.ckpt: It holds only the weights" in result.stdout
+    assert "A resume would take step=1.ckpt" in result.stdout
+
+
 def test_old_checkpoints_that_were_not_read_are_not_called_finite(tmp_path):
     for step in range(23):
         (tmp_path / f"step_{step}.pt").write_bytes(saved(1))

@@ -36,7 +36,11 @@ def test_what_a_trainer_does_to_its_own_model_is_no_misfit(saved, running):
         ),
         (model(layers=3), "layers has 3 layers there, and 2 here."),
         (model(layers=1), "layers has 1 layer there, and 2 here."),
-        ({"conv.weight": (3, 3)}, "No weight is in both: it has conv.weight, and the model embed"),
+        ({"conv.weight": (3, 3)}, "the model has 0: it holds conv.weight, and the model embed"),
+        (
+            {"head.weight": (9, 4), "a.bias": (1,), "b.bias": (1,)},
+            "Of its 3 weights, the model has 1:",
+        ),
     ],
 )
 def test_another_model_is_told_with_the_numbers(saved, words):

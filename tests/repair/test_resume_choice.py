@@ -68,9 +68,7 @@ ORDERS = {
         "logs/version_9/checkpoints/epoch=7-step=80.ckpt": {"time": 2000},
         "logs/version_10/checkpoints/epoch=0-step=10.ckpt": {},
     },
-    "names that go round": {
-        f"ckpt_{step % 8}.pt": {"step": step, "time": 1000 + step} for step in range(10, 18)
-    },
+    "names that go round": {f"ckpt_{step % 8}.pt": {"step": step} for step in range(10, 18)},
     "an optimizer apart": {"optimizer.pt": {"time": 2000}, "model.pt": {}},
 }
 
@@ -196,8 +194,8 @@ def test_a_file_of_another_format_is_taken_if_it_has_its_end(tmp_path):
 
 
 def test_an_io_error_stops_the_choice_as_it_is_no_damage(tmp_path, monkeypatch):
-    put(tmp_path, "step_1.pt")
-    failing = put(tmp_path, "step_2.pt").stat()
+    put(tmp_path, "step_1.pt", time=2000)
+    failing = put(tmp_path, "last.pt", step=2).stat()
     read_into = reading.Reader.read_into
 
     def fail(self, offset, view):
@@ -230,7 +228,7 @@ def test_a_lack_of_permission_stops_the_choice(tmp_path, closed):
 def test_a_checkpointers_files_go_by_their_labels(tmp_path):
     model = torch.nn.Linear(2, 2)
     with suresave.Checkpointer(tmp_path, {"model": model}, every=1) as checkpointer:
-        checkpointer.save()
+        checkpointer.save(1)
     (found,) = candidates_in(tmp_path)
     assert found.label is not None
     assert choose([found]).taken is found

@@ -33,7 +33,7 @@ def choose(
     """Call it on every rank. None if there is no checkpoint, so that the run starts.
 
     Rank 0 alone calls `candidates` (the oldest first) and `lacks`. All call `shapes`, if there is
-    a checkpoint, so it may be a collective. It names weights that are tied only once.
+    a checkpoint, so it may be a collective. It names tied weights as the trainer saves them.
     """
     from suresave.distributed import coordinator, internals  # which need torch
     from suresave.distributed.lockstep import Lockstep

@@ -7,6 +7,7 @@ numbers in the names, and only then the time.
 import functools
 import heapq
 import itertools
+import math
 import os
 import re
 from collections import defaultdict
@@ -28,7 +29,6 @@ from suresave.repair.verification import natural_order
 from suresave.storage import failed_saves, folders, temporary_files
 
 _DEEPEST = 4  # lightning_logs/version_0/checkpoints, or a logger's project/id/checkpoints
-_MOST_OPENED = 3  # of a series' last by name, and by time. If those agree, names order the rest
 _SAME_TIME_SECONDS = 2
 _SAME_SAVE_SECONDS = 600
 _LARGEST_STEP = 1e12  # more is a date
@@ -271,9 +271,9 @@ def _grouped(paths: list[str]) -> Iterator[_Found]:
 
 def _sort(series: list[_Found]) -> None:
     """The newest first. Names may go round, as ckpt_0 to ckpt_2 do, which only the insides show."""
-    by_time = sorted(series, key=lambda each: each.time, reverse=True)
     series.sort(key=lambda each: (each.name.step, each.time), reverse=True)
-    sample = {*series[:_MOST_OPENED], *by_time[:_MOST_OPENED]}
+    # Opening hundreds would take minutes. If these agree with their names, so will the rest.
+    sample = {*series[:2], series[-1], max(series, key=lambda each: each.time)}
     for each in series:
         _count(each, may_open=each in sample)
     opened = [each for each in series if each in sample]
@@ -304,14 +304,21 @@ def _count(each: _Found, *, may_open: bool) -> None:
         elif match := re.fullmatch(r"checkpoint-(\d+)", name):
             each.counters["step"] = int(match[1])
     elif may_open:
-        with suppress(OSError), open_scan(each.path, direct=False) as scan:
-            top = by_name(scan.pickle.root) if scan.pickle else {}
-            homes = [top, *(by_name(top.get(home)) for home in _COUNTER_HOMES)]
-            for counter, keys in _COUNTERS.items():
-                values = (home.get(key) for home, key in itertools.product(homes, keys))
-                if (value := next(filter(is_count, values), None)) is not None:
-                    each.counters[counter] = value
-            each.has_optimizer = any(role_of(e.steps) == "optimizer state" for e in scan.entries)
+        try:
+            _count_inside(each)
+        except OSError:
+            each.time = math.inf  # it may be the newest
+
+
+def _count_inside(each: _Found) -> None:
+    with open_scan(each.path, direct=False) as scan:
+        top = by_name(scan.pickle.root) if scan.pickle else {}
+        homes = [top, *(by_name(top.get(home)) for home in _COUNTER_HOMES)]
+        for counter, keys in _COUNTERS.items():
+            values = (home.get(key) for home, key in itertools.product(homes, keys))
+            if (value := next(filter(is_count, values), None)) is not None:
+                each.counters[counter] = value
+        each.has_optimizer = any(role_of(e.steps) == "optimizer state" for e in scan.entries)
 
 
 def _compare(one: _Found, other: _Found) -> int:

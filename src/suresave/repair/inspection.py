@@ -210,7 +210,7 @@ def inspect_run(folder: str, stages: Stages = no_progress) -> Run:
             return inspect_labelled_run(folder, stages, "inspect")
     if not (checkpoints := resume_choice.candidates_in(folder)):
         raise _not_a_run(folder, "inspect", "it holds no checkpoint of a run")
-    choice = resume_choice.choose(checkpoints, stages)
+    choice = resume_choice.choose(checkpoints, stages, lacks=resume_choice.lacks_for_lightning)
     judged = {each.path: each for each in choice.rejections}
     described, left_bytes = [], _MOST_OLDER_BYTES
     for checkpoint in reversed(checkpoints):
@@ -222,6 +222,8 @@ def inspect_run(folder: str, stages: Stages = no_progress) -> Run:
                 saved = replace(saved, health="unchecked")
             elif rejections := resume_choice.choose([checkpoint], stages).rejections:
                 saved = _describe(checkpoint, rejections[0])
+        with suppress(OSError):
+            saved = replace(saved, time=os.path.getmtime(saved.path))
         described.append(saved)
     return _run_of(described[::-1], choice.taken)
 
@@ -261,16 +263,12 @@ def _describe(checkpoint: Checkpoint, rejection: Rejection | None) -> Saved:
     health: Health = "finite"
     if rejection and rejection.cause == "non-finite":
         health = "non-finite"
-    elif rejection:
+    elif rejection and not rejection.is_sound:
         health = "damaged" if rejection.cause in DAMAGE_CAUSES else "unreadable"
-    time = _finite(checkpoint.label.time) if checkpoint.label else None
-    if not (checkpoint.label or checkpoint.problem):
-        with suppress(OSError):
-            time = os.path.getmtime(checkpoint.path)
     return Saved(
         path=checkpoint.path,
         step=checkpoint.step,
-        time=time,
+        time=_finite(checkpoint.label.time) if checkpoint.label else None,
         nbytes=sum(map(_size_of, (checkpoint.path, *checkpoint.beside))),
         metrics={
             name: value if isinstance(value, str) else _finite(value)

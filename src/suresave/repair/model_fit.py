@@ -6,7 +6,7 @@ what none of these explains counts.
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from suresave import phrasing
@@ -18,6 +18,7 @@ _WRAPPER = re.compile(
     r"module|_orig_mod|_forward_module|_(fsdp|checkpoint)_wrapped_module|base_layer|default"
     r"|modules_to_save"
 )
+_RENAMED_SHARE = 0.8  # of the shapes, which a new name leaves as they are
 
 
 def misfits(saved: Shapes, running: Shapes) -> list[str]:
@@ -27,10 +28,14 @@ def misfits(saved: Shapes, running: Shapes) -> list[str]:
         return []
     there, here = _aligned(there, here)
     shared = [key for key in here if key in there]
-    if not shared:
-        if _inner_names(there) & _inner_names(here):
-            return []
-        return [f"No weight is in both: it has {_listed(there)}, and the model {_listed(here)}."]
+    if _are_unrelated(there, here):
+        only_there, only_here = (
+            _listed(key for key in one if key not in shared) for one in (there, here)
+        )
+        return [
+            f"Of its {phrasing.count(len(there), 'weight')}, the model has {len(shared):,}: it "
+            f"holds {only_there}, and the model {only_here}."
+        ]
     found = []
     reshaped = [
         f"{key} ({list(there[key])} there, {list(here[key])} here)"
@@ -96,9 +101,19 @@ def _layers(shapes: Shapes) -> dict[str, set[int]]:
     return found
 
 
-def _inner_names(shapes: Shapes) -> set[str]:
-    """What is left of the keys when a library has renamed the outer modules."""
-    return {match[0] for key in shapes if (match := re.search(r"\.\d+\.[^.]+\..+", key))}
+def _are_unrelated(there: Shapes, here: Shapes) -> bool:
+    """Two language models share little more than `lm_head.weight`, if they are not of one kind."""
+    theirs, ours = ({_inner_name(key) for key in shapes} for shapes in (there, here))
+    shared = len(theirs & ours)
+    alike = sum((Counter(there.values()) & Counter(here.values())).values())
+    is_renamed = shared > 0 and alike >= _RENAMED_SHARE * len(here)
+    return shared * 2 < min(len(theirs), len(ours)) and not is_renamed
+
+
+def _inner_name(key: str) -> str:
+    """What is left of a key when a library has renamed the outer modules."""
+    match = re.search(r"\.\d+\.[^.]+\..+", key)
+    return match[0] if match else key
 
 
 def _listed(names: Iterable[str]) -> str:

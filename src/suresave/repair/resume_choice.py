@@ -6,6 +6,7 @@ It changes nothing on the disk, and runs no code from a file.
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -15,6 +16,7 @@ from suresave.formats import layouts, recognition
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.dcp_metadata import Shard
 from suresave.formats.labels import NewerRelease
+from suresave.formats.pickle_nodes import by_name
 from suresave.repair import finite_values
 from suresave.repair.candidates import candidates_among, candidates_in, is_note
 from suresave.repair.checksums import Stages, no_progress
@@ -30,7 +32,14 @@ from suresave.repair.verification import (
 )
 from suresave.storage import folders, temporary_files
 
-__all__ = ["Choice", "Rejection", "candidates_among", "candidates_in", "choose"]
+__all__ = [
+    "Choice",
+    "Rejection",
+    "candidates_among",
+    "candidates_in",
+    "choose",
+    "lacks_for_lightning",
+]
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -47,6 +56,7 @@ class Rejection:
     checkpoint: Checkpoint
     cause: Cause
     problems: list[str]  # whole sentences
+    is_sound: bool = False  # but its trainer cannot resume from it
 
     @property
     def path(self) -> str:
@@ -110,7 +120,7 @@ def choose(
         shapes: Shapes = {}
         rejection = rejection_on_record(candidate) or _examine(candidate, shapes, stages)
         if rejection is None and lacks is not None and (reason := lacks(candidate.path)):
-            rejection = Rejection(candidate, "incomplete-directory", [reason])
+            rejection = Rejection(candidate, "incomplete-directory", [reason], is_sound=True)
         if rejection is None:
             return Choice(candidate, passed_over, shapes=shapes)
         is_outside_fault = rejection.cause not in OWN_FAULTS and not _is_gone(candidate.path)
@@ -118,6 +128,15 @@ def choose(
             return Choice(None, passed_over, rejection)
         passed_over.append(rejection)
     return Choice(None, passed_over)
+
+
+def lacks_for_lightning(path: str) -> str | None:
+    """It refuses to resume from what it has saved with `save_weights_only`."""
+    with suppress(OSError), open_scan(path, direct=False) as scan:
+        top = by_name(scan.pickle.root) if scan.pickle else {}
+        if "pytorch-lightning_version" in top and "lr_schedulers" not in top:
+            return "It holds only the weights, and no optimizer state."
+    return None
 
 
 def rejection_on_record(checkpoint: Checkpoint) -> Rejection | None:
