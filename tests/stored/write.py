@@ -1,4 +1,4 @@
-"""Stores this release's checkpoints, once: `python -m tests.stored.write`."""
+"""Stores this release's checkpoints and a journal, once: `python -m tests.stored.write`."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import torch
 
 import suresave
 from tests.distributed.jobs import run_ranks
+from tests.stored.journaled_run import write_journal
 from tests.stored.programs import LAST_STEP, Loop, single_state
 
 
@@ -25,6 +26,7 @@ def train(folder, rank_count):
 
 
 def write(folder):
+    write_journal(folder)
     held = {"sharded": train(folder / "sharded", 2), "run": train(folder / "run", 1)}
     state = single_state()
     state["notes"]["schedule"] = lambda step: step

@@ -86,9 +86,9 @@ def _is_of(kind: type | None, value: Any) -> bool:
         return type(value) in (int, float) and 0 <= value < _LARGEST_NUMBER
     if type(value) is not kind:
         return False
-    if kind is list:
+    if isinstance(value, list):
         return all(type(word) is str for word in value)
-    return kind is not int or abs(value) < _LARGEST_NUMBER
+    return not isinstance(value, int) or abs(value) < _LARGEST_NUMBER
 
 
 def _tail(path: str, nbytes: int) -> tuple[bytes, bool]:

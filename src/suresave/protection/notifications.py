@@ -5,13 +5,14 @@ service can hold that up. A notification holds no more than the journal would.
 """
 
 import atexit
+import inspect
 import logging
 import os
 import socket
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from threading import Thread
@@ -27,7 +28,6 @@ _FINISH_SECONDS = 5
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 15, 900
 _MOST_UNSENT = 20
 
-# Apprise and the libraries below it log URLs, and parts of them.
 _handles_secrets = ContextVar("handles_secrets", default=False)
 _record_factory: object = None
 _programs_own: "Notifier | None" = None
@@ -38,7 +38,7 @@ class Notifier:
         """Raises ValueError, whose message holds no part of a URL. Sends nothing."""
         urls = list(urls)
         self._services = [
-            _Service(url, f"URL {number} of {len(urls)}" if urls[1:] else "URL")
+            _Service(url, f"URL {number} of {len(urls)}" if urls[1:] else "the URL")
             for number, url in enumerate(urls, 1)
         ]
         self._finish: SimpleQueue[Notice | None] = SimpleQueue()
@@ -152,8 +152,7 @@ class _Service:
     def _notify(self, title: str, notices: list[Notice]) -> bool:
         # The newest first, as some services cut a long text short.
         lines = [phrasing.printable(each.text) for each in reversed(notices)]
-        _mute_logging()
-        try:
+        with _without_a_trace():
             return bool(
                 self._apprise.notify(
                     title=f"{title}: {notices[-1].headline}",
@@ -162,15 +161,16 @@ class _Service:
                     body_format="text",
                 )
             )
-        except Exception:  # whose text may quote the URL
-            return False
+        return False
 
     def _complain(self) -> None:
         if not self._has_complained:
             self._has_complained = True
-            why = "its service refused it, or did not answer. The run is not affected"
-            words = f"A notification to the {self._which} to notify was not sent: {why}."
-            events.warning("not-notified", words)
+            events.warning(
+                "not-notified",
+                f"A notification was not sent: the service of {self._which} refused it, or did not "
+                "answer. The run is not affected.",
+            )
 
 
 def _parse(url: str, which: str) -> Any:
@@ -179,28 +179,29 @@ def _parse(url: str, which: str) -> Any:
     except ImportError:
         install = f"pip install {phrasing.quoted('suresave[notify]')}"
         raise ValueError(f"Notifications need Apprise: {install}") from None
-    before = _handles_secrets.get()
-    _mute_logging()
-    try:
-        with suppress(Exception):  # whose text may quote the URL
-            # Its pool of threads would hold up the exit, and its icons come from a third party.
-            asset = apprise.AppriseAsset(async_mode=False, image_url_mask="", image_url_logo="")
-            if (service := apprise.Apprise(asset=asset)).add(url.strip()):
-                return service
-    finally:
-        _handles_secrets.set(before)
+    # Its icons come from a third party. And it must not use its pool of threads, which holds up
+    # the exit and takes no work in an exit handler: from Apprise 2 on, a time limit does that too.
+    options: dict[str, Any] = {"image_url_mask": "", "image_url_logo": "", "async_mode": False}
+    if "service_timeout" in inspect.signature(apprise.AppriseAsset).parameters:
+        options["service_timeout"] = 0
+    service = apprise.Apprise(asset=apprise.AppriseAsset(**options))
+    with _without_a_trace():
+        if service.add(url.strip()):
+            return service
     raise ValueError(
-        f"Apprise does not accept the {which} to notify, which is not shown as it may hold a "
-        "secret. It takes forms such as ntfy://TOPIC: `apprise --details` lists them."
+        f"Apprise does not accept {which} to notify. It is not shown, as it may hold a secret. "
+        "`apprise --details` lists the forms, such as ntfy://TOPIC."
     )
 
 
-def _mute_logging() -> None:
-    """For this thread alone, and in every logger: the program may use the same libraries."""
+@contextmanager
+def _without_a_trace() -> Iterator[None]:
+    """Drops what the block logs or raises: Apprise and the libraries below it quote URLs.
+
+    In every logger, but only on this thread, as the program may use the same libraries.
+    """
     global _record_factory
-    _handles_secrets.set(True)
-    if (earlier := logging.getLogRecordFactory()) is _record_factory:
-        return
+    earlier = logging.getLogRecordFactory()
 
     def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = earlier(*args, **kwargs)
@@ -208,4 +209,11 @@ def _mute_logging() -> None:
             record.levelno, record.msg, record.args, record.exc_info = -1, "", (), None
         return record
 
-    logging.setLogRecordFactory(_record_factory := make_record)
+    if earlier is not _record_factory:
+        logging.setLogRecordFactory(_record_factory := make_record)
+    token = _handles_secrets.set(True)
+    try:
+        with suppress(Exception):
+            yield
+    finally:
+        _handles_secrets.reset(token)

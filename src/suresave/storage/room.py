@@ -181,8 +181,10 @@ class Pause:
             self._next_reminder = began + _REMINDER_SECONDS
             limit = "" if math.isinf(left) else f" (waiting up to {phrasing.duration(left)})"
             words, free = message(f" The run then goes on by itself{limit}."), self._free_bytes()
-            numbers = {"nbytes": nbytes, "free_bytes": free, "seconds": left if limit else None}
-            events.warning("paused", words, path=self._shown, **numbers)
+            seconds = left if limit else None
+            events.warning(
+                "paused", words, path=self._shown, nbytes=nbytes, free_bytes=free, seconds=seconds
+            )
         try:
             # An attempt that fails only in mid-write is costly, and fills the disk for all others.
             with activity.doing("waiting for room"):

@@ -295,7 +295,7 @@ class Housekeeper:
             else:
                 how = f"call suresave.install(keep={rules!r})"
             lines.append(f"To keep only the newest {count}, {how}")
-        numbers = {"nbytes": growth.checkpoint_bytes, "seconds": growth.interval_seconds}
+        numbers: Entry = {"nbytes": growth.checkpoint_bytes, "seconds": growth.interval_seconds}
         events.warning("forecast", "\n".join(lines), path=growth.folder, free_bytes=free, **numbers)
 
     def _safe_globs(

@@ -1,0 +1,108 @@
+import pytest
+
+from suresave.protection.notices import Notices
+from tests.journals import GB, event, saved
+
+HOUR = 3600
+
+
+def told(entries, until=0):
+    """As the follower would get them: each as it happens, and with a look every minute."""
+    notices, found = Notices(), []
+    looks = [{"time": time} for time in range(0, until, 60)]
+    for entry in sorted([*entries, *looks], key=lambda entry: entry["time"]):
+        if "kind" in entry:
+            notices.add(entry)
+        found += notices.due(entry["time"])
+    return found + notices.last(max(until, entries[-1]["time"]), None)
+
+
+def headlines(entries, until=0):
+    return [notice.headline for notice in told(entries, until)]
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        (
+            event("paused", path="b.pt", nbytes=GB, free_bytes=5000, seconds=HOUR),
+            "no room for b.pt (1.0 GB needed, 5.0 kB free). Make room within 60 minutes",
+        ),
+        (
+            event("failed", path="b.pt", cause="storage-lost"),
+            "b.pt: the storage failed or went away [storage-lost]. The last good checkpoint is a.",
+        ),
+        (event("failed", step=1200, cause="disk-full"), "Could not save step 1,200: the disk is"),
+        (
+            saved("b.pt", non_finite=True),
+            "values in b.pt. The last good checkpoint is a.pt (1.0 GB",
+        ),
+        (event("not-learning", step=75, skipped=48, window=50), "48 of the last 50 updates were"),
+        (event("will-fail", cause="unpicklable"), "the save will fail: a value cannot be pickled"),
+        (
+            event("rehearsed", fits=False, nbytes=GB, needed_bytes=4 * GB, free_bytes=2 * GB),
+            "checkpoints need 4.0 GB, the disk has 2.0 GB",
+        ),
+        (
+            event("restarted", attempt=2, status=-9),
+            "Restart 2, as the trainer failed: killed by SI",
+        ),
+        (event("guard-ending"), "The hang guard ended the job"),
+        (event("ended", status=0, seconds=3 * HOUR), "Finished after 3 hours. The last good"),
+        (event("ended", status=143, signal=15), "Stopped by SIGTERM."),
+        (event("ended", status=1, error="KeyError"), "Failed: KeyError, exit code 1."),
+    ],
+)
+def test_what_needs_a_person_is_told_with_its_numbers(entry, words):
+    [notice] = told([saved("a.pt"), entry])
+    assert words in notice.text
+
+
+def test_a_healthy_run_says_nothing_before_its_end():
+    entries = [event("rehearsed", fits=True, nbytes=GB), event("resumed", path="old.pt")]
+    for at in range(1, 50):
+        entries.append(saved(f"/step{at}.pt", 600 * at, free_bytes=(9 - min(at, 5)) * GB))
+        entries += [event("rotated", 600 * at, path=f"/step{at - 4}.pt")] * (at > 4)
+    assert headlines([*entries, event("ended", 9 * HOUR, status=0)]) == ["finished"]
+
+
+def test_the_pauses_of_many_ranks_and_their_reminders_are_one():
+    pauses = [event("paused", time, pid=rank) for time in range(0, HOUR, 600) for rank in range(64)]
+    ends = [event("unpaused", HOUR + rank, pid=rank) for rank in range(64)]
+    assert headlines([*pauses, *ends[:-1]], HOUR + 64) == ["paused"]
+    assert headlines([*pauses, *ends], 2 * HOUR) == ["paused", "going on"]
+
+
+def test_a_flapping_disk_is_told_now_and_then_and_each_pause_with_its_end():
+    flaps = [event(("paused", "unpaused")[at % 2], 5 * at) for at in range(HOUR // 5)]
+    assert headlines(flaps, HOUR) == ["paused", "going on"] * 4
+
+
+def test_a_pause_that_was_held_back_is_told_if_it_lasts():
+    entries = [event("paused", 0), event("unpaused", 5), event("paused", 10), event("paused", 610)]
+    assert headlines(entries, 1000) == ["paused", "going on", "paused"]
+
+
+def test_a_pause_that_ends_badly_is_not_called_good_news():
+    entries = [event("paused"), event("failed", cause="disk-full"), event("ended", status=1)]
+    assert headlines(entries) == ["paused", "pause over", "a save failed", "failed"]
+
+
+def test_a_loop_of_restarts_is_told_ever_more_rarely_and_its_end_always():
+    entries = [event("restarted", 60 * at, attempt=at, status=1) for at in range(1, 24 * 60)]
+    entries += [event("not-restarted", 24 * HOUR, verdict="used-up")]
+    *restarts, end = told([*entries, event("ended", 24 * HOUR, status=1)], 24 * HOUR)
+    assert 5 < len(restarts) < 12 and "Restart 1439" in restarts[-1].text
+    assert "more like it" in restarts[1].text and "--restarts is used up" in end.text
+
+
+def test_nan_is_told_once_until_the_run_starts_over():
+    bad = [saved(f"e{at}.pt", at * HOUR, non_finite=True) for at in range(1, 9)]
+    assert headlines([*bad, event("resumed", 4.5 * HOUR, path="e0.pt")]) == ["NaN", "NaN"]
+
+
+def test_a_disk_that_fills_over_weeks_is_told_a_day_and_a_checkpoint_ahead():
+    saves = [saved(f"/e{at}.pt", at * HOUR, free_bytes=(500.5 - at) * GB) for at in range(501)]
+    soon, very_soon = told([event("forecast"), *saves])
+    assert "/e478.pt has 22.5 GB free; at this rate full in about 23 hours, after 22" in soon.text
+    assert "the next checkpoint will not fit" in very_soon.text
