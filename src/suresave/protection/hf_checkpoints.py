@@ -61,9 +61,16 @@ class Stored:
     def call(self) -> int:
         return (self.note or Note()).call
 
+    def is_final(self, args: Any) -> bool:
+        """Its run ended with it, and has not been given more steps or epochs since."""
+        if args.max_steps > 0:
+            is_extended = args.max_steps > self.state.get("max_steps", 0)
+        else:
+            is_extended = args.num_train_epochs > self.state.get("num_train_epochs", 0)
+        return self.has_stopped_early or (self._is_last and not is_extended)
+
     @property
-    def is_last(self) -> bool:
-        """By the plan of the run that saved it."""
+    def _is_last(self) -> bool:
         return self.state.get("global_step", 0) >= self.state.get("max_steps", 1)
 
     @property
@@ -74,7 +81,7 @@ class Stored:
             key.startswith("eval_") for key in last
         )
         is_ended = bool(self._control("args").get("should_training_stop"))
-        return is_ended and is_evaluated and not self.is_last
+        return is_ended and is_evaluated and not self._is_last
 
     def _control(self, part: str) -> dict[str, Any]:
         found: Any = self.state
@@ -91,13 +98,20 @@ def choose(run: Run, trainer: Any, asked: Any, call: int) -> Any:
         return asked
     folder = os.fspath(trainer.args.output_dir)
     if asked:
-        return auto_resume.choose(run, folder)
+        return auto_resume.choose(run, folder, candidates=partial(_numbered, folder))
+    if trainer.args.save_only_model and not run.settings.every:
+        events.warning(
+            "remark",
+            "With save_only_model, --resume can go on only from a checkpoint that suresave has "
+            "asked for. --every makes such checkpoints; else a crash leaves none.",
+            once="only the model",
+        )
     return auto_resume.choose(
         run,
         folder,
-        candidates=partial(_of_this_call, folder, call),
+        candidates=partial(_of_this_call, trainer.args, call),
         shapes=partial(_shapes, trainer),
-        lacks=_lacks,
+        lacks=partial(_lacks, trainer.args),
     )
 
 
@@ -140,17 +154,20 @@ def load_weights(
         return stock(path, *args, **kw)
 
 
-def _of_this_call(folder: str, call: int) -> list[Checkpoint]:
+def _numbered(folder: str) -> list[Checkpoint]:
+    """Not the model that a finished script has saved beside them."""
+    names = {os.path.basename(path) for path in TRAINER.steps_in(folder)}
+    return [c for c in resume_choice.candidates_in(folder) if os.path.basename(c.path) in names]
+
+
+def _of_this_call(args: Any, call: int) -> list[Checkpoint]:
     """A script may train into one folder several times, as for folds or stages."""
-    numbered = {os.path.basename(path) for path in TRAINER.steps_in(folder)}
-    found = [
-        (each, Stored.read(each.path))
-        for each in resume_choice.candidates_in(folder)
-        if os.path.basename(each.path) in numbered
-    ]
+    folder = os.fspath(args.output_dir)
+    found = [(each, Stored.read(each.path)) for each in _numbered(folder)]
     own = [(each, stored) for each, stored in found if stored.call == call]
     latest = max((stored.call for _, stored in found), default=0)
-    if latest > call and not any(s.is_last or s.has_stopped_early for _, s in own):
+    has_ended = any(stored.is_final(args) for _, stored in own)
+    if latest > call and args.save_strategy != "no" and not has_ended:
         raise CheckpointError(
             "bad-path",
             f"Cannot resume from {folder}: the script trains into it more than once, and the "
@@ -161,11 +178,8 @@ def _of_this_call(folder: str, call: int) -> list[Checkpoint]:
     return [each for each, _ in own]
 
 
-def _lacks(path: str) -> str | None:
-    stored = Stored.read(path)
-    if _folder(path).has("*optimizer*", "global_step*") or stored.is_last:
-        return None
-    if stored.has_stopped_early:
+def _lacks(args: Any, path: str) -> str | None:
+    if _folder(path).has("*optimizer*", "global_step*") or Stored.read(path).is_final(args):
         return None
     return "It holds the weights without the optimizer's state, as with save_only_model."
 

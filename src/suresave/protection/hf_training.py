@@ -48,7 +48,7 @@ def train(run: Run, call: Call, after_step_names: list[str]) -> Any:
     managers = [getattr(each, "jit_manager", None) for each in trainer.callback_handler.callbacks]
     can_save = any(managers) or trainer.args.save_strategy != "no"
     known = {"trial": trial, "ignore_keys_for_eval": call["ignore_keys_for_eval"]}
-    _calls[key] += 1
+    _calls[key] += trial is None  # a trial has a folder of its own
     try:
         with stopping.training(run, can_save=can_save) as loop:
             for manager in filter(None, managers):
@@ -58,7 +58,7 @@ def train(run: Run, call: Call, after_step_names: list[str]) -> Any:
             with training.installed(earlier, start, can_save=can_save, is_asked=bool(asked)):
                 return call.proceed(resume_from_checkpoint=start)
     except KeyboardInterrupt:  # a notebook's cell that is run again goes on
-        _calls[key] -= 1
+        _calls[key] -= trial is None
         raise
 
 
@@ -121,15 +121,16 @@ class Training:
     @contextmanager
     def installed(self, call: int, start: Any, *, can_save: bool, is_asked: bool) -> Iterator[None]:
         trainer, self.note.call = self.trainer, call
-        self._can_save, self._is_asked = can_save, is_asked
+        settings, self._is_asked = self._run.settings, is_asked
+        self._can_save = can_save and bool(self._loop.can_stop or settings.every or settings.resume)
         module = sys.modules["transformers.trainer"]
         if start is True and os.path.isdir(trainer.args.output_dir):
             start = module.get_last_checkpoint(trainer.args.output_dir)
         if start and start is not True:
             stored = Stored.read(os.fspath(start))
-            self._start = stored if self._run.settings.resume or stored.note else None
+            self._start = stored if settings.resume or stored.note else None
         hooks: dict[str, Callable[..., Any]] = {}
-        if can_save or self._start:
+        if self._can_save or self._start:
             hooks |= {
                 "_maybe_log_save_evaluate": self._after_step,
                 "_save_checkpoint": self._save,
@@ -219,7 +220,16 @@ class Training:
         trainer, before = self.trainer, random_state.peek()
         step = trainer.state.global_step
         self.note.is_extra = self._saved_step != step or step in self._extra_steps
-        with replaced(trainer.args, "save_only_model", False):
+
+        def save_random_state(output_dir: str) -> None:
+            random_state.restore(before)  # what a subclass draws in this save must not count
+            stock(output_dir)
+
+        stock = trainer._save_rng_state
+        with (
+            replaced(trainer.args, "save_only_model", False),
+            replaced(trainer, "_save_rng_state", save_random_state),
+        ):
             trainer._save_checkpoint(trainer.model_wrapped, self._arguments["trial"])
         self.note.is_extra = False
         handler = trainer.callback_handler

@@ -117,7 +117,7 @@ def finish_commits_before(owner: type, name: str) -> None:
 
 
 @contextmanager
-def replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+def replaced(owner: Any, name: str, method: object) -> Iterator[None]:
     """On the instance, which also puts aside a subclass's own method."""
     own = vars(owner)
     earlier = {name: own[name]} if name in own else {}

@@ -174,7 +174,7 @@ BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": Tru
 def clock(folder):
     """The best evaluation, at step 6, is one that the Trainer does not save."""
     options = {"scores": {4: 1, 6: 2}, "save_total_limit": 2, **BEST}
-    lives(folder, (), flags={"every": 1e-6}, **options)
+    lives(folder, (), flags={"every": "0.000001s"}, **options)
 
 
 def only_the_best(folder):
