@@ -55,6 +55,11 @@ def test_nothing_is_appended_if_no_checkpoint_matches(tmp_path, pattern):
     assert found(tmp_path, pattern, ("--resume", "{}")) == []
 
 
+def test_a_folder_stands_for_what_is_in_it_unless_it_is_named_as_a_checkpoint(tmp_path):
+    inside, whole = put(tmp_path, "out_2/model.pt"), put(tmp_path, "last/model.pt").parent
+    assert (found(tmp_path, "out_2"), found(tmp_path, "last")) == ([str(inside)], [str(whole)])
+
+
 def test_a_url_is_refused_as_it_would_never_match(tmp_path):
     with pytest.raises(CheckpointError, match="not a URL"):
         found(tmp_path, "s3://bucket/*.pt")

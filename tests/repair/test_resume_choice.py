@@ -69,6 +69,8 @@ ORDERS = {
         "logs/version_10/checkpoints/epoch=0-step=10.ckpt": {},
     },
     "names that go round": {f"ckpt_{step % 8}.pt": {"step": step} for step in range(10, 18)},
+    "a run with a number": {"7/previous.pt": {"step": 1, "time": 1001}, "7/last.pt": {"step": 2}},
+    "a series in it": {"out_2/G_9.pth": {}, "out_2/G_10.pth": {}},
     "an optimizer apart": {"optimizer.pt": {"time": 2000}, "model.pt": {}},
 }
 
@@ -179,6 +181,26 @@ def test_another_runs_files_and_an_occasional_extra_are_no_part_of_a_step(tmp_pa
     for name in [*names, "ema_step_2"]:
         put(tmp_path, f"{name}.pt")
     assert outcome(tmp_path) == ("fold1_step_3.pt", {})
+
+
+def test_a_run_of_another_day_in_the_same_folder_spoils_nothing(tmp_path):
+    for step in (1, 2):
+        put(tmp_path, f"vgg_{step}.pt", value=NAN)
+    own = [str(put(tmp_path, f"resnet_{step}.pt", time=90_000)) for step in (1, 2, 3)]
+    assert all(choose([each]).taken for each in candidates_among(own))
+
+
+def test_a_part_that_a_slow_copy_brought_later_is_not_missing(tmp_path):
+    for step in (1, 2, 3):
+        put(tmp_path, f"G_{step}.pth")
+        put(tmp_path, f"D_{step}.pth", time=9000 if step == 3 else 1000)
+    assert outcome(tmp_path) == ("G_3.pth", {})
+
+
+def test_exported_weights_do_not_hide_the_checkpoint_beside_them(tmp_path):
+    put(tmp_path, "last.ckpt")
+    save_file({"fc.weight": torch.ones(2, 2)}, tmp_path / "model.safetensors")
+    assert listed(tmp_path) == ["last.ckpt"]
 
 
 def test_a_file_of_another_format_is_taken_if_it_has_its_end(tmp_path):

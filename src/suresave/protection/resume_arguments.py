@@ -46,7 +46,8 @@ def _candidates(settings: Settings) -> list[Checkpoint]:
     if os.path.isdir(path):  # a run's folder, or the one folder that each save replaces
         folder_transaction.recover(os.path.dirname(path))
         folder_transaction.recover(path)
-        is_one = candidates.is_one_checkpoint(path)
+        name = read_name(os.path.basename(path))
+        is_one = (name.labelled or not name.step) and candidates.is_one_checkpoint(path)
         return candidates.candidates_among([path] if is_one else candidates.paths_in(path))
     return candidates.candidates_among(_matches(path))
 

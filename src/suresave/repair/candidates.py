@@ -45,6 +45,7 @@ _NAMED_COUNTERS = {
     "epoch": re.compile(r"epoch[-_=]?(\d+)"),
     "step": re.compile(r"(?:step|iter|iteration)[-_=]?(\d+)"),
 }
+_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt")
 _NUMBERED_FOLDER = re.compile(r"^checkpoint[-_]\d+$")
 _VERSION_FOLDER = re.compile(r"version_(\d+)")
 _BEST = re.compile(r"(?<![a-z])best|best(?![a-z])")
@@ -67,6 +68,7 @@ class _Found:
     is_folder: bool
     time: float
     beside: tuple[str, ...] = ()
+    is_saved_with_others: bool = False
     parts: frozenset[Hashable] = frozenset()
     lacking: list[str] = field(default_factory=list)
     counters: dict[str, int] = field(default_factory=dict)
@@ -115,11 +117,10 @@ def paths_in(folder: str, depth: int = _DEEPEST) -> list[str]:
     files = [
         e.path for e in entries if recognition.is_named_as_checkpoint(e.path) and not e.is_dir()
     ]
-    names = [os.path.basename(file) for file in files]
     # The files of save_pretrained are of no use one by one.
-    if any(map(weight_files.holds_weights, names)):
-        series = [file for file in files if read_name(os.path.basename(file)).labelled]
-        return [*found, *series] or [folder]
+    if any(weight_files.holds_weights(os.path.basename(file)) for file in files):
+        own = [f for f in files if f.endswith(_TORCH_SUFFIXES) and not _is_called(_SIDE_FILE, f)]
+        return [*found, *own] or [folder]
     return [*found, *files]
 
 
@@ -146,9 +147,10 @@ def is_one_checkpoint(folder: str) -> bool:
     # A run's folder may have a number or a date too, but its files have steps of their own.
     paths = (os.path.join(folder, each) for each in folders.names_in(folder))
     files = list(filter(os.path.isfile, filter(recognition.is_named_as_checkpoint, paths)))
-    return bool(files) and not any(
-        read_name(os.path.basename(file)).labelled or _is_called(_LAST, file) for file in files
-    )
+    names = [read_name(os.path.basename(f)) for f in files if not _is_called(_SIDE_FILE, f)]
+    has_series = len({each.series for each in names}) < len(names)
+    has_steps = any(each.labelled for each in names) or any(_is_called(_LAST, f) for f in files)
+    return bool(files) and not (has_series or has_steps)
 
 
 def _is_ours(path: str) -> bool:
@@ -206,7 +208,9 @@ def _is_stray(path: str) -> bool:
 
 def _has_step_in_folder(path: str) -> bool:
     folder, name = os.path.split(path)
-    return not read_name(name).step and bool(read_name(os.path.basename(folder)).step)
+    around = os.path.basename(folder)  # which may as well have a date, or a run's number
+    is_steps = around.isdigit() or bool(read_name(around).labelled)
+    return is_steps and not (read_name(name).step or _is_called(_LAST, name))
 
 
 def _name_of(path: str) -> Name:
@@ -258,13 +262,11 @@ def _grouped(paths: list[str]) -> Iterator[_Found]:
                 if not _is_stray(file)
             ]
         elif not each.is_folder and _may_be_a_part(path):
-            files = each.beside = tuple(
-                other
-                for other in by_step(os.path.dirname(path)).get(each.name.step, ())
-                if _name_of(other).family != each.name.family
-                and abs(_time_of(other) - each.time) < _SAME_SAVE_SECONDS
-            )
-            taken.update(each.beside)
+            same_step = by_step(os.path.dirname(path)).get(each.name.step, ())
+            files = [other for other in same_step if _name_of(other).family != each.name.family]
+            near = [f for f in files if abs(_time_of(f) - each.time) < _SAME_SAVE_SECONDS]
+            each.beside, each.is_saved_with_others = tuple(files), bool(near)
+            taken.update(near)
         each.parts = frozenset(read_name(os.path.basename(file)).series for file in files)
         yield each
 
@@ -285,6 +287,9 @@ def _sort(series: list[_Found]) -> None:
 
 def _find_lacking(newest_first: list[_Found]) -> None:
     """A step is cut short if it has only some of the files that both steps before it have."""
+    if not any(each.is_folder or each.is_saved_with_others for each in newest_first):
+        for each in newest_first:  # the files with the same numbers are another run's
+            each.beside, each.parts = (), frozenset()
     for at, each in enumerate(newest_first[:-1]):
         usual = frozenset.intersection(*(old.parts for old in newest_first[at + 1 : at + 3]))
         if each.parts < usual and not (each.is_folder and _is_trainers(each.path)):
@@ -324,10 +329,7 @@ def _count_inside(each: _Found) -> None:
 def _compare(one: _Found, other: _Found) -> int:
     shared = [name for name in _COUNTERS if name in one.counters and name in other.counters]
     have_versions = one.version is not None and other.version is not None
-    # The number of a folder may be a time of day, which tells nothing beside another day's.
-    are_alike = one.name.series == other.name.series and (
-        not _has_step_in_folder(one.path) or _home_of(one.path) == _home_of(other.path)
-    )
+    are_alike = one.name.series == other.name.series
 
     def rank(each: _Found) -> tuple[object, ...]:
         return (
