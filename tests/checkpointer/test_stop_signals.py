@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from suresave import Checkpointer, CheckpointError
-from suresave.checkpointer import stop_signals
-from suresave.signals import transparent
+from suresave.signals import loader_workers, transparent
 from tests import rigs
 from tests.checkpointer import needs_checkpointer
 from tests.checkpointer.loops import Tiny, Training, resume, steps_in
@@ -248,7 +247,7 @@ def test_a_worker_that_dies_at_any_line_of_the_signals_handler(around, tmp_path)
 @rigs.linux_only
 def test_a_worker_that_gets_the_signal_just_before_its_parent(tmp_path):
     def kill_and_signal(kill):
-        stop_signals.time = SimpleNamespace(sleep=lambda _: signal.raise_signal(signal.SIGTERM))
+        loader_workers.time = SimpleNamespace(sleep=lambda _: signal.raise_signal(signal.SIGTERM))
         kill()
 
     child = rigs.forked(step_with_a_worker, tmp_path, kill_and_signal)

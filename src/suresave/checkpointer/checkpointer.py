@@ -417,10 +417,7 @@ class Checkpointer:
             saved = saved if self._step else "no step was trained, and "
             words = f"{signal.Signals(number).name}: {saved}the run ends here."
             events.warning("stopped", words, signal=int(number), step=self._step)
-        error = self._signals.earlier_handlers_error
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            raise error
-        raise SystemExit(128 + number)
+        self._signals.request.exit(number)
 
     def _end_with(self, error: BaseException) -> None:
         """Save what is there. Whatever goes wrong with that, `error` is the one to be raised."""

@@ -41,8 +41,12 @@ class JobStore:
             self.add(key)
 
     def put_if_absent(self, key: str, value: str) -> bytes:
-        """Returns the value that came first, in one operation. It can crash torch 2.0."""
-        return bytes(self._store.compare_set(self._prefix + key, "", value))
+        """Returns the value that came first, in one operation."""
+        if self._is_complete:
+            return bytes(self._store.compare_set(self._prefix + key, "", value))
+        if self.add(key) == 1:  # that operation can crash torch 2.0
+            self._store.set(self._prefix + key, value)
+        return self.get(key)
 
     def has(self, key: str) -> bool:
         """For a value or a list. It is the call to poll with, as a FileStore grows at a count."""
@@ -56,6 +60,8 @@ class JobStore:
 
     def delete(self, key: str) -> None:
         self._store.delete_key(self._prefix + key)
+        if not self._is_complete:
+            self._store.delete_key(self._counter(key))
 
     def append(self, key: str, entry: bytes) -> None:
         """All entries share one key, so that reading them costs the same for any number."""

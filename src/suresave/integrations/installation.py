@@ -15,7 +15,7 @@ from typing import Literal
 
 from suresave import frameworks
 from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
-from suresave.protection import run_log, settings, trainer_logs
+from suresave.protection import run_log, settings, stopping, trainer_logs
 from suresave.protection.protected_run import Run
 from suresave.protection.settings import DEFAULT_WAIT_SECONDS, Settings
 from suresave.protection.startup import sitecustomize
@@ -109,11 +109,14 @@ def activate(chosen: Settings | None = None) -> None:
             sitecustomize.start()  # which gives it basic protection
         else:
             frameworks.install_all(_run)
+            if given is not None:
+                stopping.begin(_run)
     elif given is not None:
         if _run.announcer.is_on_its_own:  # `install()` takes over from `enable`
             _run.announcer.is_on_its_own = False
             _run.log.start_in(chosen.ledger)
         _run.configure(chosen)
+        stopping.begin(_run)
 
 
 def _is_there(name: str) -> bool:
@@ -134,5 +137,6 @@ def _torch_version() -> str:
 def _finish(owner_pid: int) -> None:
     if _run is not None and os.getpid() == owner_pid:
         _run.announcer.note_log_files()
+        _run.warn_that_every_is_idle()
         trainer_logs.announce_after_the_end(closing_words(_run.log, _run.housekeeper), _run.log)
         _run.log.remove()

@@ -38,6 +38,8 @@ def launch(
     try:
         attempts = Attempts(command, run, restarts)
         ending = attempts.make()
+        if attempts.has_started:
+            run.warn_that_every_is_idle()
         words = closing_words(run.log, run.housekeeper)
         if run.settings.ledger is None:
             words = "There is no summary, as the folder for temporary files cannot be written."

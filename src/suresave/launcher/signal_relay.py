@@ -6,16 +6,20 @@ an impatient user. A signal does not say whom else it went to, so a third proces
 bears witness: what it gets too is not passed on.
 """
 
+import math
 import os
 import select
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+import psutil
+
 from suresave.protection.run_log import RunLog
+from suresave.signals.stop_requests import NUMBERS, SAME_REQUEST_SECONDS
 
 assert sys.platform != "win32"
 
@@ -26,6 +30,8 @@ _RELAYED = (
 # After one of these no trainer is started again. The others may be a script's own.
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _SAME_SIGNAL_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+_OBEYING_SECONDS = 2  # after a second signal. What is left by then cannot run any Python
 
 # It reports its signals on stdout, and echoes each question after them. If its stdin ends without
 # a goodbye, the launcher was killed outright, and so is the trainer.
@@ -54,6 +60,9 @@ class Supervisor:
     def __init__(self, log: RunLog) -> None:
         self.stop_signal = 0  # the first that asked the run to end
         self._log = log
+        self._last = self._second = 0  # of the signals that ask a trainer to stop
+        self._is_last_witnessed = False
+        self._waiting_since = self._kill_at = math.inf
         # What is ignored, as under nohup, stays so for the trainer too.
         self._numbers = [n for n in _RELAYED if signal.getsignal(n) is not signal.SIG_IGN]
         self._own, own_writer = os.pipe()
@@ -73,14 +82,55 @@ class Supervisor:
             witness.forget()  # the trainer missed those from before its start
             while trainer.poll() is None:
                 # The timeout covers a SIGCHLD that our own parent has blocked.
-                select.select([self._own, *witness.channel], [], [], 1)
-                for received, is_witnessed in witness.compare(self._receive):
-                    if not (is_witnessed and _in_our_group(trainer)):
-                        trainer.send_signal(received)
-                    if received == signal.SIGTERM:
-                        self._log.note_stop()  # after it, as the trainer's own reaction comes first
-            self._receive()
-            return trainer.returncode
+                self._relay(witness, [trainer.pid], 1)
+            witness.tell("0")
+            self._relay(witness, [], 0)
+            while (number := self._log.stop_signal()) and self._log.would_wait(number):
+                self._relay(witness, [], _POLL_SECONDS)
+            if self._last and trainer.returncode in (-self._last, 128 + self._last):
+                self._stop_the_orphans(witness)
+            return -self._second if self._second else trainer.returncode
+
+    def _relay(self, witness: "_Witness", pids: list[int], timeout: float) -> None:
+        select.select([self._own, *witness.channel], [], [], timeout)
+        for received, is_witnessed in witness.compare(self._receive):
+            _send(received, pids, is_witnessed)
+            if received in NUMBERS:  # after it, as the trainer's own reaction comes first
+                self._last, self._is_last_witnessed = received, is_witnessed
+                self._note_request(received)
+        if time.monotonic() > self._kill_at and self._log.would_wait(self._second):
+            _send(signal.SIGKILL, self._log.trainers())
+
+    def _note_request(self, number: int) -> None:
+        """In the run's log, where ranks behind a shell or another launcher find it."""
+        now, waits = time.monotonic(), self._log.would_wait(number)
+        if waits or number == signal.SIGTERM:  # else it may be the script's own
+            self.stop_signal = self.stop_signal or number
+            self._log.note_stop(number)
+        if waits and now - self._waiting_since > SAME_REQUEST_SECONDS:
+            self._second, self._kill_at = number, min(self._kill_at, now + _OBEYING_SECONDS)
+            self._log.note_second_signal()
+        elif waits:
+            self._waiting_since = min(self._waiting_since, now)
+
+    def _stop_the_orphans(self, witness: "_Witness") -> None:
+        """What stood between has died of the signal, as bash does, and has not passed it on."""
+        number, is_witnessed = self._last, self._is_last_witnessed
+        self.stop_signal = self.stop_signal or number
+        told: set[int] = set()
+        while orphans := self._orphans():
+            _send(number, [pid for pid in orphans if pid not in told], is_witnessed)
+            told.update(orphans)
+            self._relay(witness, orphans, _POLL_SECONDS)
+
+    def _orphans(self) -> list[int]:
+        """Those trainers that have no other above them to answer for them."""
+        trainers, found = self._log.trainers(), []
+        for pid in trainers:
+            with suppress(psutil.Error):
+                if trainers.isdisjoint(parent.pid for parent in psutil.Process(pid).parents()):
+                    found.append(pid)
+        return found
 
     def pause(self, seconds: float) -> None:
         """While no trainer runs. A request to stop ends it early."""
@@ -101,11 +151,11 @@ class Supervisor:
         return received
 
 
-def _in_our_group(trainer: "subprocess.Popen[bytes]") -> bool:
-    try:
-        return os.getpgid(trainer.pid) == os.getpgrp()
-    except OSError:
-        return False
+def _send(number: int, pids: Iterable[int], is_witnessed: bool = False) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            if not (is_witnessed and os.getpgid(pid) == os.getpgrp()):
+                os.kill(pid, number)
 
 
 class _Witness:

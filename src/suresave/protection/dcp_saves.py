@@ -16,9 +16,10 @@ from typing import Any
 
 from suresave.distributed import internals
 from suresave.errors import CheckpointError
-from suresave.protection import hooking
+from suresave.protection import hooking, save_holds
 from suresave.protection.hooking import Call, Seam
 from suresave.protection.protected_run import Run
+from suresave.protection.save_holds import SaveHold
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.storage import targets, temporary_files
 
@@ -79,6 +80,11 @@ def _find_save(package: ModuleType, saver: ModuleType) -> Seam:
 
 
 def _save(run: Run, call: Call) -> Any:
+    with save_holds.holding(_name_of(call)):
+        return _save_if_known(run, call)
+
+
+def _save_if_known(run: Run, call: Call) -> Any:
     from suresave.protection import dcp_folder
 
     theirs, (rank, size) = call["storage_writer"], _place_in_group(call)
@@ -107,9 +113,12 @@ def _save(run: Run, call: Call) -> Any:
 def _async_save(run: Run, call: Call) -> Any:
     with suppress(ImportError):  # of a DCP that is not known, whose saves do not need it
         import_module("suresave.protection.dcp_folder")  # not on its thread, while a loader forks
-    response = call.proceed()
+    with save_holds.holding(_name_of(call)):
+        response = call.proceed()
+        written, hold = getattr(response, "upload_completion", response), SaveHold(_name_of(call))
+        written.add_done_callback(lambda _: hold.release())
     if is_nested(run, _folder_of(call)):  # the trainer is about to rename its folder
-        getattr(response, "upload_completion", response).result()
+        written.result()
     return response
 
 
@@ -153,7 +162,8 @@ def _pass_through(reason: str, run: Run, call: Call) -> Any:
     except CheckpointError as error:
         failures = {rank: (error, traceback.extract_tb(error.__traceback__))}
         raise sys.modules[_PACKAGE].CheckpointException("plan", failures) from None
-    return call.proceed()
+    with save_holds.holding(_name_of(call)):
+        return call.proceed()
 
 
 def _whole_bytes(state: object) -> int:
@@ -170,6 +180,11 @@ def _whole_bytes(state: object) -> int:
 
 def _folder_of(call: Call) -> object:
     return call.get("checkpoint_id") or getattr(call.get("storage_writer"), "path", None)
+
+
+def _name_of(call: Call) -> str | None:
+    folder = _folder_of(call)
+    return os.fspath(folder) if isinstance(folder, (str, os.PathLike)) else None
 
 
 def _place_in_group(call: Call) -> tuple[int, int]:

@@ -24,6 +24,7 @@ from suresave.protection import (
     pending,
     renames,
     resume_warnings,
+    save_holds,
     small_files,
     state_rescue,
     stock_saves,
@@ -76,6 +77,12 @@ def redirect(run: Run, save: Save) -> Any:
     run, f = own_run.get(run), save.target
     if type(f) is io.BytesIO:
         return _to_a_buffer(run, save)
+    with save_holds.holding(_name_of(f)):
+        return _to_its_target(run, save)
+
+
+def _to_its_target(run: Run, save: Save) -> Any:
+    f = save.target
     fresh_start.before_save(f, save.state)
     if targets.is_path(f) and not deletions.is_deleted(pending.at(f)):
         pending.settle(f)  # the program has it open for writing too
@@ -294,13 +301,16 @@ def _warn_if_not_finite(run: Run, shown: str, examination: Examination | None) -
         events.warning("non-finite", words, once="non-finite", path=run.final_name(shown))
 
 
-def _offer_a_rescue(run: Run, save: Save, error: Exception) -> None:
-    f = save.target
+def _name_of(f: Any) -> str | None:
     name = (
         f.shown if isinstance(f, PathTarget) else f if targets.is_path(f) else getattr(f, "name", 0)
     )
-    if isinstance(name, (str, os.PathLike)):
-        shown = run.final_name(os.fsdecode(name))
+    return os.fsdecode(name) if isinstance(name, (str, os.PathLike)) else None
+
+
+def _offer_a_rescue(run: Run, save: Save, error: Exception) -> None:
+    if (name := _name_of(save.target)) is not None:
+        shown = run.final_name(name)
         Unsaved(shown, save.state, save.prepare).attach_to(error)
         state_rescue.arm(lambda: run.settings)
 

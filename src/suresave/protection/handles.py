@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from suresave import events, signals
 from suresave.errors import CheckpointError, Unsaved
 from suresave.formats import recognition
-from suresave.protection import deletions, pending, renames, small_files
+from suresave.protection import deletions, pending, renames, save_holds, small_files
 from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run
 from suresave.protection.renames import Written
@@ -71,9 +71,16 @@ class Handle(pending.Change):
         self._reported: _Version | None = None
         self.file: Callable[[], Any] = lambda: None
         self.traits: Traits | None = None
+        self._hold: save_holds.SaveHold | None = None
 
     def open(self, name: Any, flags: int) -> int:
         """The `opener` of the file object."""
+        with save_holds.holding(self.target.path):
+            self._open(name, flags)
+            self._hold_signals()
+        return self._fd
+
+    def _open(self, name: Any, flags: int) -> None:
         try:
             if in_place.is_held(self.target):
                 raise Refused(writer.HELD)
@@ -82,7 +89,10 @@ class Handle(pending.Change):
         except Refused as why:
             self._warn_of_overwrite(str(why))
             self._fd, self.path, self.is_timed = os.open(name, flags, 0o666), "", False
-        return self._fd
+
+    def _hold_signals(self) -> None:
+        if not (self._hold and self._hold.is_open()):
+            self._hold = save_holds.SaveHold(self.target.path, self._version)
 
     # Writing
 
@@ -167,6 +177,7 @@ class Handle(pending.Change):
 
     def _begin_writing(self) -> None:
         self._writes += 1
+        self._hold_signals()
         if self._is_over and self._error is not None:
             raise copy.copy(self._error)
 
@@ -268,6 +279,15 @@ class Handle(pending.Change):
         """Before the descriptor is closed. `is_dropped` if that is for want of a reference."""
         if self.pid != os.getpid():
             return
+        hold = save_holds.SaveHold(self.target.path)  # which no long flush makes look idle
+        if self._hold is not None:
+            self._hold.release()
+        try:
+            self._close(is_dropped)
+        finally:
+            hold.release(has_failed=self._error is not None, later=is_dropped)
+
+    def _close(self, is_dropped: bool) -> None:
         with self._lock, pending.saving():
             try:
                 with self._naming_the_cause():

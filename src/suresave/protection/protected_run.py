@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
-from suresave import events, phrasing, signals
+from suresave import events, phrasing
 from suresave.errors import CheckpointError, strict_refusal
 from suresave.events import Event
 from suresave.formats.names import read_name, series_key
-from suresave.protection import journal, summary
+from suresave.protection import journal, save_holds, summary
 from suresave.protection.keep import tracking
 from suresave.protection.keep.housekeeping import Housekeeper
 from suresave.protection.keep.traits import Traits
@@ -95,6 +95,7 @@ class Run:
         self.staged: Staged | None = None
         # By framework, what it calls its best checkpoints.
         self.best_sources: dict[str, Callable[[], Iterable[object]]] = {}
+        self._began = time.monotonic()
         self.configure(settings)
 
     def listen(self) -> None:
@@ -125,7 +126,7 @@ class Run:
             flush=flush,
             before_overwrite=self.warn_of_overwrite,
             # A handler such as Lightning's only notes it, for the end of a step that never comes.
-            ends_pause=lambda: signals.got_sigterm() or self.log.was_told_to_stop(),
+            ends_pause=lambda: room.was_told_to_stop() or self.log.was_told_to_stop(),
         )
 
     def is_part_of_burst(self, nbytes: int, path: str | None) -> bool:
@@ -160,6 +161,12 @@ class Run:
         if has_rescue_copy and self.settings.rescue_dir is not None:
             message += f" What is at risk is first copied to {self.settings.rescue_dir}."
         events.warning("at-risk", message, once=f"flaw {not_atomic(reason)}")
+
+    def warn_that_every_is_idle(self, why: str = "no known trainer has begun its loop") -> None:
+        """Once in a run, and not at all after a known trainer's loop has taken that topic."""
+        if self.settings.every:
+            words = f"--every cannot save by the clock, as {why}."
+            events.warning("remark", words, once="every")
 
     def refuse_if_strict(self, risk: str) -> None:
         """`risk` is a sentence on what would happen without `--strict`."""
@@ -262,6 +269,16 @@ class Run:
         if self.staged is not None:  # the trainer around this save does the same
             yield self.staged
             return
+        hold, has_failed = save_holds.SaveHold(None), True
+        try:
+            with self._counting_a_folder() as staged:
+                yield staged
+            hold.path, has_failed = staged.target, False
+        finally:
+            hold.release(has_failed=has_failed)
+
+    @contextmanager
+    def _counting_a_folder(self) -> Iterator[Staged]:
         self.staged = staged = Staged()
         try:
             with self.removing_rescue_copies():
@@ -330,6 +347,9 @@ class Run:
         events.record_saved(path, nbytes, flaw, seconds=seconds, **details)
         if nbytes >= CHECKPOINT_FROM_BYTES:
             size = phrasing.size(nbytes)
+            # A trainer that has been imported may yet begin its loop.
+            if not self.best_sources or time.monotonic() - self._began > (self.settings.every or 0):
+                self.warn_that_every_is_idle()
             if flaw:
                 events.warning(
                     "at-risk",

@@ -10,7 +10,7 @@ from typing import Any
 
 from suresave import events, signals
 from suresave.formats import recognition
-from suresave.protection import deletions, fresh_start, pending
+from suresave.protection import deletions, fresh_start, pending, save_holds
 from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run
 from suresave.storage import folders, targets, temporary_files, writer
@@ -107,6 +107,7 @@ def rename(run: Run, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
             or any(name in p for p in list(deletions.recent))
         ):
             _note(run, source, target, written, is_link=stock.__name__ == "link")
+    save_holds.renamed(source, target)
     return result
 
 

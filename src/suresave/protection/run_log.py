@@ -5,9 +5,12 @@ trainer. Where the folder is out of reach, as on another node, a process keeps i
 Unlike the journal it is complete, as `--keep` counts on it, and it goes when the run ends.
 """
 
+import errno
 import json
 import os
 import shutil
+import signal
+import sys
 import tempfile
 import threading
 import zlib
@@ -15,14 +18,20 @@ from contextlib import suppress
 from typing import Any
 
 from suresave.events import Event
-from suresave.protection import journal
+from suresave.protection import journal, liveness
+from suresave.signals.handlers import NUMBERS
 from suresave.storage.os import system
 
 Entry = dict[str, Any]
 
 _EVENTS = "events"
 _TALLY = "tally"
-_STOP = "stop"
+_STOP = "stop"  # a signal's number for each request, and a mark for a second signal
+_SECOND = b"!"
+_TRAINERS = "trainers"
+# A process locks the byte at its id in one part of this file for each thing that is true of it,
+# so what it has said ends with it. The parts are named by a signal's number, or else by this.
+_LOCKS, _IN_A_LOOP, _PART_BYTES = "locks", 0, 1 << 32
 # The files in startup/ leave these, with the path of a Python in each.
 _TORCH_MARKER, _UNPROTECTED_MARKER, _BASIC_MARKER = "torch", "python-", "basic-"
 # The temporary folder is often on the very disk that fills up.
@@ -34,11 +43,10 @@ def create_folder() -> str | None:
         folder = tempfile.mkdtemp(prefix="suresave-run-")
     except OSError:
         return None
-    for name in (_EVENTS, _TALLY, _STOP):
+    for name in (_EVENTS, _TALLY, _STOP, _TRAINERS, _LOCKS):
         with suppress(OSError), open(os.path.join(folder, name), "wb") as file:
-            system.preallocate(
-                file.fileno(), 0, 1 if name == _STOP else _RESERVED_BYTES, extend=False
-            )
+            nbytes = _RESERVED_BYTES if name in (_EVENTS, _TALLY) else 1
+            system.preallocate(file.fileno(), 0, nbytes, extend=False)
     return folder
 
 
@@ -55,6 +63,7 @@ class RunLog:
         self._events: list[Entry] = []
         self._read_bytes = 0
         self._own_tally = 0
+        self._locks_fd: int | None = None  # never closed, which would drop the locks
 
     def _new_lock(self) -> None:
         self.lock = threading.RLock()
@@ -85,11 +94,49 @@ class RunLog:
     def tallied(self) -> int:
         return len(self._read(_TALLY)) + self._own_tally
 
-    def note_stop(self) -> None:
-        self._append(_STOP, b".")
+    def note_stop(self, number: int) -> None:
+        self._append(_STOP, bytes([number]))
+
+    def stop_signal(self) -> int:
+        """That of the first request to stop, or 0."""
+        first = self._read(_STOP)[:1]
+        return signal.SIGTERM if first == b"." else sum(first)  # as an earlier launcher wrote it
 
     def was_told_to_stop(self) -> bool:
         return bool(self._read(_STOP))
+
+    def note_second_signal(self) -> None:
+        self._append(_STOP, bytes([signal.SIGTERM]) + _SECOND)
+
+    def had_a_second_signal(self) -> bool:
+        return _SECOND in self._read(_STOP)
+
+    def note_trainer(self) -> None:
+        self._append(_TRAINERS, journal.line_of({"pid": os.getpid(), **liveness.identity()}))
+
+    def trainers(self) -> set[int]:
+        """The ids of the run's living processes that have imported torch."""
+        found = set()
+        for line in self._read(_TRAINERS).splitlines():
+            with suppress(ValueError):
+                if all(liveness.judge(trainer := json.loads(line), 0)):
+                    found.add(trainer["pid"])
+        return found
+
+    def note_waiting(self, numbers: list[int]) -> None:
+        """These signals would now wait in this process, for a save or a step."""
+        for number in NUMBERS:
+            self._set_own_lock(number, is_true=number in numbers)
+
+    def would_wait(self, number: int) -> bool:
+        """In any other process."""
+        return self._is_locked(number * _PART_BYTES, _PART_BYTES)
+
+    def note_loop(self, *, is_open: bool) -> None:
+        self._set_own_lock(_IN_A_LOOP, is_true=is_open)
+
+    def is_in_a_loop(self, pid: int) -> bool:
+        return self._is_locked(_IN_A_LOOP * _PART_BYTES + pid, 1)
 
     def is_first(self, topic: str) -> bool:
         """True once in the whole run for each topic."""
@@ -120,6 +167,29 @@ class RunLog:
     def remove(self) -> None:
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _set_own_lock(self, part: int, *, is_true: bool) -> None:
+        with suppress(OSError):
+            self._lock_bytes(
+                "exclusive" if is_true else "none", part * _PART_BYTES + os.getpid(), 1
+            )
+
+    def _is_locked(self, start: int, nbytes: int) -> bool:
+        try:
+            self._lock_bytes("shared", start, nbytes)
+            self._lock_bytes("none", start, nbytes)
+        except OSError as error:
+            return self._locks_fd is not None and error.errno in (errno.EAGAIN, errno.EACCES)
+        return False
+
+    def _lock_bytes(self, how: str, start: int, nbytes: int) -> None:
+        if sys.platform != "win32" and self._folder is not None:
+            import fcntl
+
+            if self._locks_fd is None:
+                self._locks_fd = os.open(os.path.join(self._folder, _LOCKS), os.O_RDWR)
+            ways = {"exclusive": fcntl.LOCK_EX, "shared": fcntl.LOCK_SH | fcntl.LOCK_NB}
+            fcntl.lockf(self._locks_fd, ways.get(how, fcntl.LOCK_UN), nbytes, start)
 
     def _append(self, name: str, data: bytes) -> bool:
         return self._folder is not None and bool(

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Literal
+
+from suresave.signals import stop_requests
 
 State = Literal["writing", "waiting for room", "waiting for the device"]
 
@@ -17,7 +19,8 @@ def doing(state: State) -> Iterator[None]:
     token = object()
     _states[token] = state
     try:
-        yield
+        with stop_requests.Hold() if state == "writing" else nullcontext():
+            yield
     finally:
         _states.pop(token, None)
 

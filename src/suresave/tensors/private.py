@@ -164,25 +164,6 @@ def loader_position(loader: Any) -> object | None:
         return object()  # equal to no other, as the loader may have moved
 
 
-def ignore_dead_workers_if(condition: Callable[[], bool]) -> None:
-    """Makes the DataLoader's SIGCHLD handler ask `condition` before it raises.
-
-    A loader still reports a dead worker when it waits for that worker's batch.
-    """
-    module: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
-    if (stock_check := getattr(module, "_error_if_any_worker_fails", None)) is None:
-        return
-
-    def check() -> None:
-        try:
-            stock_check()
-        except RuntimeError:
-            if not condition():
-                raise
-
-    module._error_if_any_worker_fails = check
-
-
 def local_tensor(tensor: Any) -> torch.Tensor:
     """A DTensor's shard on this rank, or any other tensor itself."""
     local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
