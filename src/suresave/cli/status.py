@@ -17,9 +17,9 @@ from suresave.cli.terminal import say
 from suresave.protection import event_text, journal, journal_reading, liveness
 from suresave.protection.history import Entry, History
 from suresave.protection.journal_reading import Journal, Unreadable
-from suresave.storage import folders
 
 _RECENT_RUNS = 10
+_MOST_PASSED = 100
 _COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "lost": "red"}
 _LABEL_CHARS = 14
 _TIME_CHARS = 12
@@ -65,14 +65,17 @@ def command(run: str | None, as_json: bool) -> None:
 
 
 def _recent(journals: list[Journal]) -> Iterator["_Report"]:
-    for at, each in enumerate(journals):
-        if at >= _RECENT_RUNS:  # of the others, only those that are still running
-            if time.time() - each.touched_at > liveness.SILENT_SECONDS:
-                return
-            if not liveness.judge(each.start(), each.touched_at).is_alive:
-                continue
-        if (report := _read(each, whole=False)) and (at < _RECENT_RUNS or report.is_live):
+    yield from filter(None, (_read(each, whole=False) for each in journals[:_RECENT_RUNS]))
+    # The heartbeat keeps the other live ones near the front.
+    over_count = 0
+    for each in journals[_RECENT_RUNS:]:
+        if over_count > _MOST_PASSED or time.time() - each.touched_at > liveness.SILENT_SECONDS:
+            return
+        is_alive = liveness.judge(each.start(), each.touched_at).is_alive
+        if is_alive and (report := _read(each, whole=False)) and report.is_live:
             yield report
+        else:
+            over_count += 1
 
 
 def _read(source: Journal, *, whole: bool) -> "_Report | None":
@@ -205,6 +208,8 @@ class _Report:
         if written_at > good["time"] + _OVERWRITTEN_AFTER_SECONDS and not os.path.isdir(path):
             return found | {"on_disk": "overwritten"}
         if not is_own:
+            from suresave.storage import folders  # slow to import
+
             with suppress(OSError):
                 files = folders.files_in(path) or [path]
                 found |= {"time": written_at, "nbytes": sum(map(os.path.getsize, files))}

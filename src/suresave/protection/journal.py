@@ -15,10 +15,8 @@ from itertools import pairwise
 from typing import Any
 
 from suresave.events import Event
-from suresave.storage import targets, temporary_files
-from suresave.storage.atomic_file import WRITE_FLAGS, AtomicFile
+from suresave.storage import targets
 from suresave.storage.os import system
-from suresave.storage.pipeline import plain_file_of
 from suresave.storage.targets import PathTarget
 
 # With their types, for a reader. A size, a count or a time is a `float`, and never below 0.
@@ -37,6 +35,7 @@ ID = r"\d{8}-\d{6}-[0-9a-f]{6}"
 _NAME = re.compile(rf"{ID}(\.older)?\.jsonl(\.lock)?")
 _OPTION = re.compile(r"--[a-z][a-z0-9_.-]*(?==|$)|-[a-zA-Z]$")
 _HIDDEN = "..."
+_APPEND_FLAGS = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _FILE_BYTES = 1 << 20  # a run has two files at most: its newest events, and those before
 _FOLDER_BYTES = 64 << 20
 _OLDEST_SECONDS = 90 * 86400
@@ -113,7 +112,7 @@ def line_of(data: Mapping[str, Any]) -> bytes:
 def append(path: str, data: bytes, *, create: bool = False) -> int | None:
     """In one piece, also if other processes append. Returns where it ends, or None if it failed."""
     with suppress(OSError), _one_appender(path):
-        fd = os.open(path, WRITE_FLAGS | os.O_APPEND | os.O_CREAT * create, 0o600)
+        fd = os.open(path, _APPEND_FLAGS | os.O_CREAT * create, 0o600)
         try:
             count, end = os.write(fd, data), os.lseek(fd, 0, os.SEEK_CUR)
             if count < len(data):
@@ -150,6 +149,11 @@ def _one_appender(path: str) -> AbstractContextManager[object]:
 
 def _start_anew(path: str) -> None:
     """`path` exists throughout, and always begins with the run's start."""
+    # Not at the top, as `status` must start quickly.
+    from suresave.storage import temporary_files
+    from suresave.storage.atomic_file import AtomicFile
+    from suresave.storage.pipeline import plain_file_of
+
     older = older_part(path)
     with suppress(OSError), _one_appender(path), AtomicFile(PathTarget(path, path)) as new:
         with open(path, "rb") as file:

@@ -13,7 +13,7 @@ from suresave.protection import journal
 from suresave.protection.history import Entry, History
 
 _NAME = re.compile(rf"{journal.ID}\.jsonl")
-_TAIL_BYTES = 32 << 10  # enough to list a run by, as a rule
+_TAIL_BYTES = 16 << 10  # enough to list a run by, as a rule
 _MOST_BYTES = 4 << 20  # more than a journal's file ever holds
 _LARGEST_NUMBER = 1 << 63
 _LATEST_TIME = 1 << 34  # beyond it, Windows knows no dates

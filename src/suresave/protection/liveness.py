@@ -4,6 +4,7 @@ Its process tells, where that can be seen. From another host or container it can
 launcher also touches its journal now and then.
 """
 
+import functools
 import os
 import signal
 import socket
@@ -92,6 +93,7 @@ def _start_of(process: psutil.Process) -> float:
     return round(process.create_time() - boot, 2)
 
 
+@functools.cache
 def _pid_space() -> str:
     """What a process id counts in: this boot, and this container. Empty but on Linux."""
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id", encoding="ascii") as boot:
