@@ -6,6 +6,8 @@ import pathlib
 import pytest
 import torch
 
+from suresave.integrations import installation
+from suresave.protection import auto_resume
 from tests import rigs
 from tests.protection.keep.test_housekeeping import Training, files, save
 from tests.storage.protected import protected
@@ -89,3 +91,20 @@ def test_damaged_record_only_leaves_the_earlier_files():
     record.write_bytes(record.read_bytes()[:100])
     launch([3, 4, 5], after="epoch_2.pt")
     assert files() == [f"epoch_{step}.pt" for step in (1, 2, 4, 5)]
+
+
+def test_checkpoint_that_a_resume_has_passed_over_neither_counts_nor_goes():
+    launch([1, 2])
+    saved = os.stat("epoch_2.pt")
+    with open("epoch_2.pt", "r+b") as file:
+        file.seek(saved.st_size // 2)
+        file.write(b"rot")
+    os.utime("epoch_2.pt", ns=(saved.st_atime_ns, saved.st_mtime_ns))
+
+    def program():
+        training = Training()
+        training.model.load_state_dict(torch.load(auto_resume.choose(installation._run, ".")))
+        save(training.step(), "epoch_3.pt")
+
+    protected(program, keep={"*.pt": 2}, resume=True)
+    assert files() == [f"epoch_{step}.pt" for step in (1, 2, 3)]

@@ -53,6 +53,7 @@ class Housekeeper:
         self._saves: list[Entry] = []  # one for each file
         self._earlier: dict[int, Entry] = {}  # of earlier launches, with orders below 0
         self._homes: set[str] = set()  # the folders for which those have been recalled
+        self._passed_over: dict[str, int] = {}  # by a resume, after so many saves
         self._last_at: dict[str, int] = {}  # each path's latest save
         self._events_seen = self._saves_seen = 0
         self._ruled: set[int] = set()  # the saves whose files a rule has matched
@@ -134,6 +135,8 @@ class Housekeeper:
             if event["kind"] == "deleted":
                 for order in event.get("orders", ()):
                     self._tracker.note_deletion(order)
+            elif event["kind"] == "passed-over" and event.get("path"):
+                self._passed_over[_real(event["path"])] = len(self._saves)
             elif event["kind"] == "matched":
                 self._matched_globs.add(event["glob"])
         self._events_seen = len(entries)
@@ -170,6 +173,11 @@ class Housekeeper:
     def _apply_rules(self, files: list[SavedFile]) -> int:
         """Returns how many folder entries it has looked at."""
         files = self._with_forgotten_best([*self._earlier_beside(files), *files])
+        for path, saves in self._passed_over.items():  # which can stand in for no other
+            inside = os.path.join(path, "")
+            files = [
+                f for f in files if f.order >= saves or not (f.path + os.sep).startswith(inside)
+            ]
         all_series = step_series.series_of(files, list(self._rules.values()))
         checkpoints = [each for series in all_series for each in series.checkpoints]
         self._ruled = {f.order for each in checkpoints for f in each.files if f.order >= 0}
