@@ -1,16 +1,27 @@
-"""mmengine: its writer, which buffers in memory, and its hook, which deletes first."""
+"""mmengine: its writer, which buffers in memory, its hook, which deletes first, and its Runner."""
 
 import builtins
+import itertools
 import os
+from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from suresave.frameworks import Adapter, Hook
 from suresave.policy import rehearsal
 from suresave.policy.rehearsal import Files
-from suresave.protection import file_saves, hooking, small_files, trainer_rehearsal
+from suresave.protection import (
+    file_saves,
+    hooking,
+    mm_loading,
+    mm_training,
+    resume_warnings,
+    small_files,
+    trainer_rehearsal,
+)
 from suresave.protection.hooking import Call
 from suresave.protection.protected_run import Run
 from suresave.protection.trainer_rehearsal import Schedule
@@ -23,6 +34,9 @@ _CAVEAT = "That leaves out what other hooks add, such as an EMA."
 _DISK: tuple[object, ...] = (None, {}, {"backend": "disk"}, {"backend": "local"})
 _OWN_ENGINES = ("DeepSpeedStrategy", "ColossalAIStrategy")
 
+_resumed_from: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by runner
+_is_resuming: ContextVar[bool] = ContextVar("is_resuming", default=False)
+
 
 def _patch_writer(module: ModuleType, run: Run) -> list[Hook]:
     parameters = "checkpoint", "filename", "file_client_args", "backend_args"
@@ -31,8 +45,9 @@ def _patch_writer(module: ModuleType, run: Run) -> list[Hook]:
 
 def _patch_hook(module: ModuleType, run: Run) -> list[Hook]:
     hook, disk = module.CheckpointHook, import_module("mmengine.fileio").LocalBackend
+    noting_the_save = partial(mm_training.noting_the_save, save_then_delete)
     hooks: list[Hook] = [
-        (hooking.find(hook, "_save_checkpoint"), save_then_delete),
+        (hooking.find(hook, "_save_checkpoint", "self", "runner"), noting_the_save),
         (hooking.find(hook, "_save_best_checkpoint"), save_then_delete),
         (hooking.find(disk, "remove", "filepath"), partial(delete_later, "filepath")),
         (hooking.find(disk, "rmtree", "dir_path"), partial(delete_later, "dir_path")),
@@ -40,6 +55,17 @@ def _patch_hook(module: ModuleType, run: Run) -> list[Hook]:
     ]
     vars(module)["open"] = partial(_open, run)
     return hooks
+
+
+def _patch_runner(module: ModuleType, run: Run) -> list[Hook]:
+    runner = module.Runner
+    return [
+        (hooking.find(runner, "train", "self"), _train),
+        (hooking.find(runner, "load_or_resume", "self"), _load_or_resume),
+        (hooking.find(runner, "resume", "self", "filename"), _resume),
+        (hooking.find(runner, "call_hook", "self", "fn_name"), _call_hook),
+        (hooking.find(module, "_load_checkpoint", "filename"), _load),
+    ]
 
 
 def save_then_delete(run: Run, call: Call) -> Any:
@@ -102,8 +128,12 @@ def _after_step(run: Run, call: Call) -> Any:
 
 
 def _optimizers(runner: Any) -> list[Any]:
+    return [each.optimizer for each in _wrappers(runner)]
+
+
+def _wrappers(runner: Any) -> list[Any]:
     wrapper = runner.optim_wrapper
-    return [w.optimizer for w in (wrapper.values() if hasattr(wrapper, "values") else [wrapper])]
+    return list(wrapper.values()) if hasattr(wrapper, "values") else [wrapper]
 
 
 def _files(hook: Any, runner: Any) -> Files:
@@ -120,7 +150,95 @@ def _files(hook: Any, runner: Any) -> Files:
     return rehearsal.one_file(runner.model, optimizers, ("state_dict", "optimizer"), rest, caveat)
 
 
+class _Training(mm_training.Training):
+    def epoch_length(self) -> int:
+        return len(self.runner.train_dataloader)
+
+    def accumulation(self) -> list[int]:
+        return [getattr(each, "_accumulative_counts", 1) for each in _wrappers(self.runner)]
+
+    def lacks(self, path: str) -> str | None:
+        is_best = os.path.basename(path).startswith("best_")
+        return "It holds only the weights." if is_best else None
+
+    def write(self, name: str, meta: dict[str, Any]) -> None:
+        runner, hook = self.runner, self.hook
+        runner.save_checkpoint(
+            hook.out_dir,
+            name,
+            hook.file_client_args,
+            save_param_scheduler=runner.param_schedulers is not None,
+            meta={**meta, "epoch": runner.epoch, "iter": runner.iter + 1},
+            by_epoch=False,
+            backend_args=hook.backend_args,
+            **hook.args,
+        )
+        path = hook.file_backend.join_path(hook.out_dir, name)
+        small_files.write_text(self.run, os.path.join(runner.work_dir, _POINTER), str(path))
+
+
+def _train(run: Run, call: Call) -> Any:
+    runner = call["self"]
+    hook = mm_training.saving_hook(runner, import_module("mmengine.hooks").CheckpointHook)
+    if hook is None:
+        return mm_training.without_a_hook(run, call)
+    if run.settings.resume:
+        resume_warnings.allowed_at_resume |= mm_loading.names_allowed(_history_buffer())
+    with _Training(run, runner, hook, hook.filename_tmpl, counts_epochs=hook.by_epoch).going_on():
+        return call.proceed()
+
+
+def _load_or_resume(run: Run, call: Call) -> None:
+    runner = call["self"]
+    if (training := mm_training.current(runner)) is None:  # a validation, or a test
+        call.proceed()
+        return
+    has_pointer = os.path.exists(os.path.join(runner.work_dir, _POINTER))
+    is_scripts = runner in _resumed_from or (runner._resume and (runner._load_from or has_pointer))
+    by_pointer = runner not in _resumed_from and not runner._load_from
+    if not (is_scripts or runner.iter) and (path := training.choose()):
+        runner.resume(path)
+    else:
+        call.proceed()
+        training.asked_for = None if by_pointer else _resumed_from.get(runner)
+    loop, training.began_at = runner.train_loop, runner.iter
+    if hasattr(loop, "run_epoch"):
+        training.skip(loop, training.batches_done(_resumed_from.get(runner)))
+    elif run.settings.resume and runner.iter >= runner.max_iters:
+        loop.dataloader_iterator = itertools.repeat(None)  # it would load each batch once more
+
+
+def _resume(run: Run, call: Call) -> Any:
+    token = _is_resuming.set(run.settings.resume)
+    try:
+        result = call.proceed()
+    finally:
+        _is_resuming.reset(token)
+    _resumed_from[call["self"]] = os.fspath(call["filename"])
+    return result
+
+
+def _load(run: Run, call: Call) -> Any:
+    if not _is_resuming.get():
+        return call.proceed()
+    return mm_loading.load(call["filename"], call.proceed, _history_buffer())
+
+
+def _history_buffer() -> Any:
+    return import_module("mmengine.logging").HistoryBuffer
+
+
+def _call_hook(run: Run, call: Call) -> None:
+    call.proceed()
+    if call["fn_name"] == "after_train_iter" and (training := mm_training.current(call["self"])):
+        training.after_iteration()
+
+
 ADAPTER = Adapter(
-    {"mmengine.runner.checkpoint": _patch_writer, "mmengine.hooks.checkpoint_hook": _patch_hook},
+    {
+        "mmengine.runner.checkpoint": _patch_writer,
+        "mmengine.hooks.checkpoint_hook": _patch_hook,
+        "mmengine.runner.runner": _patch_runner,
+    },
     versions=((0, 7), (1, 0)),
 )

@@ -57,6 +57,8 @@ _RESUMING_MODULES = {
 
 _IS_DEFAULT = hooking.release_of(torch) >= (2, 6)
 
+allowed_at_resume: set[str] = set()  # the globals that an adapter has a safe way to load
+
 _has_refused = False
 _cleared: set[object] = set()  # the pickles that were read in full, by what made them suspect
 
@@ -195,6 +197,7 @@ def _warn_if_refused(shown: str, pickle: Extent, is_skimmable: bool) -> None:
     _cleared.add(suspects)
     found = read_pickle(pickle)
     refused = [name for name in found.globals if not trial_load.accepts(*name.rsplit(".", 1))]
+    refused = [name for name in refused if name not in allowed_at_resume]
     if any(name.startswith("dill.") for name in refused):  # its load names that pickle_module
         return
     if found.protocol != 2 and (protocol := unknown_to_weights_only(found)):
