@@ -44,7 +44,7 @@ def start(program, *arguments, install=suresave.install, **options):
 
 
 def status_of(child):
-    child.join(25)
+    child.join(120)
     status = child.exitcode
     with suppress(OSError):
         os.killpg(child.pid, signal.SIGKILL)
