@@ -5,28 +5,36 @@ import json
 import pytest
 import torch
 
-from tests import scenes, trainers
+from tests import scenes
 
 pytestmark = pytest.mark.trainers
 
-RELEASES = {
-    "lightning": ("current", "lightning.pytorch"),
-    "pytorch_lightning-1.9": ("oldest", "pytorch_lightning"),
-}
+# These meet what 1.9 does differently: its loops, and its signal handlers.
+ALSO_ON_OLDEST = "stops", "kills", "kills_after_step_saves", "slurm"
 SCENES = (
-    *("stops", "validations_in_mid_epoch", "kills", "kills_after_step_saves"),
-    *("killed_in_validation", "swapped_weights", "clock", "diverges", "early_stopping"),
-    *("older_experiments", "refusals", "own_resume", "own_handler", "folds"),
-    *("folds_in_one_folder", "stages", "tuned", "slurm"),
+    *ALSO_ON_OLDEST,
+    *("validations_in_mid_epoch", "killed_in_validation", "swapped_weights", "clock", "diverges"),
+    *("early_stopping", "older_experiments", "refusals", "own_resume", "own_handler", "folds"),
+    *("folds_in_one_folder", "stages", "tuned", "two_savers", "two_ranks"),
 )
 KILLED = -9
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def played(request, tmp_path_factory):
-    environment, package = RELEASES[request.param]
-    options = {"cwd": tmp_path_factory.mktemp("fit"), "env": {"LIGHTNING": package}}
-    return scenes.play(environment, "lightning_fit", *SCENES, protected=False, **options)
+def play(folders, environment, package, names):
+    options = {"cwd": folders.mktemp("fit"), "env": {"LIGHTNING": package}}
+    return scenes.play(environment, "lightning_fit", *names, protected=False, **options)
+
+
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
+    return play(tmp_path_factory, "current", "lightning.pytorch", SCENES)
+
+
+@pytest.fixture(scope="module", params=["lightning", "pytorch_lightning-1.9"])
+def by_release(request, tmp_path_factory):
+    if request.param == "lightning":
+        return request.getfixturevalue("played")
+    return play(tmp_path_factory, "oldest", "pytorch_lightning", ALSO_ON_OLDEST)
 
 
 def own(step):
@@ -54,8 +62,8 @@ def assert_same_end(scene):
     assert scene["attempts"][-1]["trace"][-1] == scene["stock"]["trace"][-1]
 
 
-def test_stops_anywhere_repeat_and_skip_nothing_and_leave_the_best(played):
-    scene = played["stops"]
+def test_stops_anywhere_repeat_and_skip_nothing_and_leave_the_best(by_release):
+    scene = by_release["stops"]
     assert each(scene, "code") == [143] * 5 + [0, 0]
     assert_as_unbroken(scene)
     assert each(scene, "files") == [
@@ -73,14 +81,14 @@ def test_a_stop_at_a_validation_in_mid_epoch_does_not_repeat_it(played):
     assert_as_unbroken(scene)
 
 
-def test_a_kill_costs_only_the_steps_since_lightnings_own_save(played):
-    scene = played["kills"]
+def test_a_kill_costs_only_the_steps_since_lightnings_own_save(by_release):
+    scene = by_release["kills"]
     assert [trace[0] for trace in each(scene, "trace")[:3]] == [f"batch {n} 0" for n in range(3)]
     assert work(scene["attempts"][3]) == []
     assert_same_end(scene)
     assert scene["attempts"][-1]["files"] == [*scene["stock"]["files"], own(9)]
 
-    scene = played["kills_after_step_saves"]
+    scene = by_release["kills_after_step_saves"]
     assert scene["attempts"][1]["trace"][0] == "batch 1 2"
     assert_same_end(scene)
 
@@ -171,34 +179,40 @@ def test_each_fit_of_a_script_resumes_from_its_own(played, name):
     assert results[0] == results[1]
 
 
-def test_slurms_requeue_stays_lightnings_and_the_newer_checkpoint_wins(played):
+def test_slurms_requeue_stays_lightnings_and_the_newer_checkpoint_wins(by_release):
     for name, code, path in (("killed", KILLED, "hpc_ckpt_1.ckpt"), ("stopped", 143, own(5))):
-        first, second = played["slurm"][name]
+        first, second = by_release["slurm"][name]
         assert first["trace"].count("scontrol requeue 77") == 1
         assert (first["code"], "hpc_ckpt_1.ckpt" in first["files"]) == (code, True)
         assert (second["code"], second["trace"][-1]) == (0, f"from {path}")
 
 
-def job(folder, at=None, *, ranks=None, environment="current", **options):
-    script = scenes.SCRIPTS / "lightning_fit_scenes.py"
-    package = "lightning.pytorch" if environment == "current" else "pytorch_lightning"
-    return trainers.Job(
-        *(environment, script, "script", json.dumps({"at": at, "devices": 2, **options})),
-        cwd=folder,
+def test_the_last_file_of_a_step_is_taken_so_that_no_saver_forgets_its_best(played):
+    assert played["two_savers"]["best_epoch"] == 0
+    assert_same_end(played["two_savers"])
+
+
+def test_forked_ranks_with_uneven_validation_stop_together_and_keep_their_best(played):
+    assert each(played["two_ranks"], "code") == [143, 0]
+    assert_as_unbroken(played["two_ranks"])
+
+
+def test_under_run_two_ranks_stop_at_one_step_if_only_the_second_is_told(tmp_path):
+    options = {
+        "at": {"batch 0 2": "SIGTERM"},
+        "model": {"rank": 1},
+        "devices": 2,
+        "strategy": "ddp",
+    }
+    with scenes.playing(
+        *("current", "lightning_fit", "script", json.dumps(options)),
+        cwd=tmp_path,
         protected=True,
-        ranks=ranks,
-        options=["--resume"],
-        env={"LIGHTNING": package},
-    )
-
-
-def test_two_ranks_stop_at_one_step_if_only_the_second_is_told_and_go_on(tmp_path):
-    with job(tmp_path, {"batch 0 2": "SIGTERM"}, model={"rank": 1}, strategy="ddp") as stopped:
-        assert stopped.wait() == 143
-        assert "Traceback" not in stopped.output
+        env={"LIGHTNING": "pytorch_lightning"},
+    ) as job:
+        assert job.wait() == 143
+        assert "Traceback" not in job.output
     [path] = tmp_path.rglob("last-suresave-*.ckpt")
-    assert torch.load(path)["global_step"] in (2, 3)  # rank 0 may have decided on that step first
-    with job(tmp_path, strategy="ddp_spawn") as resumed:
-        assert resumed.wait() == 0
-    batches = [line for line in (tmp_path / "trace").read_text().splitlines() if "batch" in line]
-    assert batches == [f"batch {epoch} {index}" for epoch in range(3) for index in range(6)]
+    trace = (tmp_path / "trace").read_text()
+    assert trace.count("batch") == 2 * torch.load(path)["global_step"] < 12
+    assert "after" not in trace

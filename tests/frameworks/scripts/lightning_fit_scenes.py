@@ -141,6 +141,30 @@ def kills_after_step_saves(folder):
     series(folder, {"batch 1 2": "SIGKILL"}, saver={"every_n_train_steps": 1})
 
 
+def two_savers(folder):
+    """The second has not yet noted its best when the first saves."""
+    savers = [ModelCheckpoint(), ModelCheckpoint(monitor="score", filename="best")]
+    series(folder, {"batch 1 0": "SIGKILL"}, callbacks=savers, max_epochs=2)
+    [best] = Path(folder).rglob("best*.ckpt")
+    scenes.report(best_epoch=torch.load(best)["epoch"])
+
+
+def two_ranks(folder):
+    """Only the second is told, and it has more to validate."""
+
+    def job(at=None):
+        trainer = new_trainer({"monitor": "score"}, devices=2, strategy="ddp_fork", **own_sampler)
+        model = Model(at, rank=1)
+        model.val_dataloader = lambda: DataLoader([torch.ones(4)] * (2 + model.global_rank))
+        trainer.fit(model, loaders(model)[0])
+        best = os.path.basename(trainer.checkpoint_callback.best_model_path)
+        note("after", scenes.digest(model.state_dict().values()), best)
+
+    own_sampler = {"replace_sampler_ddp" if IS_OLD else "use_distributed_sampler": False}
+    os.environ.pop("MASTER_PORT", None)  # Lightning takes a free one
+    series(folder, *term("validation 0 1"), job=job)
+
+
 def killed_in_validation(folder):
     at = {"validation 0 0": "SIGTERM", "validation 0 1": "SIGKILL"}
     scenes.report(attempts=[attempt(folder, fit, at), attempt(folder, fit)])

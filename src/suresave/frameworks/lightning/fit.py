@@ -6,10 +6,10 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
 
 from suresave import events
 from suresave.errors import CheckpointError
+from suresave.formats.checkpoint import Checkpoint
 from suresave.frameworks.lightning import outputs, position
 from suresave.frameworks.lightning.outputs import Output
 from suresave.frameworks.lightning.position import Position
@@ -20,6 +20,8 @@ from suresave.storage import targets
 
 # Of Lightning's own callbacks and base classes, none of whose hooks touches the weights.
 _HARMLESS = ("callbacks.callback", "core.hooks", ".progress", "timer", "monitor", "checkpoint")
+# A fixed number, as ranks must ask equally often, and may differ in their number of batches.
+_ASKS_A_VALIDATION = 50
 
 
 class Fit:
@@ -39,12 +41,17 @@ class Fit:
         self._newest: str | None = None  # of ours, from this fit
         self._due: str | None = None
         self._is_between_steps = self._has_trained = self._has_ended = self._is_requested = False
-        self._may_save_in_validation = False
+        self._validated: int | None = None  # batches, while a stop may save among them
 
     def checkpoint_to_load(self, lightnings: Any) -> Any:
         """`lightnings` is the one that Lightning would load, or None."""
         trainer = self.trainer
-        if trainer.fast_dev_run or _is_tuning(trainer) or not outputs.active_savers(trainer):
+        if trainer.fast_dev_run or _is_tuning(trainer):
+            return lightnings
+        if not outputs.active_savers(trainer):
+            if self.run.settings.resume and not lightnings:
+                words = "--resume has no effect on a Trainer in which no ModelCheckpoint saves."
+                events.warning("remark", words, once="no saver")
             return lightnings
         self.output = Output(trainer, has_new_version=self._has_new_version)
         is_slurms = not self._asked_for and _is_slurms(lightnings)
@@ -79,23 +86,24 @@ class Fit:
         chosen = auto_resume.choose(
             self.run,
             os.path.dirname(found.paths[0]) if found.paths else output.folder,
-            candidates=lambda: resume_choice.candidates_among(
-                [*found.paths, *filter(output.is_of_this_fit, slurms)]
-            ),
+            candidates=lambda: _in_order([*found.paths, *filter(output.is_of_this_fit, slurms)]),
             shapes=self._shapes,
             lacks=_lacks,
         )
         if chosen:
-            output.move_to(found.version)
+            # Only rank 0's logger knows the version, and ranks must agree on their best.
+            output.move_to(share(output.folders_in(found.version)))
         return chosen
 
     def _shapes(self) -> dict[str, tuple[int, ...]] | None:
-        """None if the script may adapt a checkpoint to them."""
+        """None if this rank holds only pieces, or the script may adapt a checkpoint."""
         model = self.trainer.lightning_module
+        is_whole = type(self.trainer.strategy).__name__.startswith(("SingleDevice", "DDPS"))
         is_strict = getattr(model, "strict_loading", None) is not False
-        if is_strict and not self._has_hook("on_load_checkpoint"):
+        if is_whole and is_strict and not self._has_hook("on_load_checkpoint"):
             with suppress(RuntimeError):  # a lazy module has no shapes yet
-                return {name: tuple(each.shape) for name, each in model.named_parameters()}
+                weights = model.named_parameters(remove_duplicate=False)
+                return {name: tuple(weight.shape) for name, weight in weights}
         return None
 
     def _has_hook(self, *names: str) -> bool:
@@ -198,37 +206,35 @@ class Fit:
             trainer.should_stop = position.has_stopped_early(trainer, trainer.current_epoch)
 
     def before_validation(self) -> None:
-        self._may_save_in_validation = self._is_between_steps and self.trainer.validating
-        self.in_validation()
-        self._may_save_in_validation &= self._validates_plainly()
-
-    def in_validation(self) -> None:
-        """A validation may outlast the notice. It is finished all the same, with a second save,
-        as the hooks at the epoch's end need what the epoch's batches have left in memory.
+        """It may outlast the notice, so a stop saves at once. The validation is finished all the
+        same, as the hooks at the epoch's end need what its batches have left in memory.
         """
-        if self._may_save_in_validation and self.trainer.validating and self._ask() == "stop":
-            self._may_save_in_validation = False
-            self._save()
+        self._validated = None
+        if self._is_between_steps and self.trainer.validating:
+            if self._ask() == "stop":
+                self._save()
+            else:
+                self._validated = 0
 
-    def _validates_plainly(self) -> bool:
-        """With the weights that it trains, and not their average; in step with the other ranks."""
-        trainer = self.trainer
-        loaders = trainer.val_dataloaders
-        samplers = (
-            getattr(each, "sampler", None)
-            for each in (loaders if isinstance(loaders, list) else [loaders])
-        )
-        modules = trainer.lightning_module.modules()
-        return (
-            (trainer.world_size == 1 or all(type(s) is DistributedSampler for s in samplers))
-            and all(type(module).train is torch.nn.Module.train for module in modules)
-            and not self._has_hook(
-                "on_validation_model_eval",
-                "on_validation_start",
-                "on_validation_epoch_start",
-                "on_validation_batch_start",
-            )
-        )
+    def after_validation_batch(self) -> None:
+        if self._validated is None:
+            return
+        counts = self.trainer.num_val_batches
+        total = sum(counts) if isinstance(counts, list) else counts
+        asked = _ASKS_A_VALIDATION * self._validated // total
+        self._validated += 1
+        asks = int(_ASKS_A_VALIDATION * self._validated // total - asked)
+        if any(self._ask() == "stop" for _ in range(asks)):
+            self._validated = None
+            if self.trainer.strategy.reduce_boolean_decision(self._validates_what_it_trains()):
+                self._save()
+
+    def _validates_what_it_trains(self) -> bool:
+        """And not an average of the weights, or an adapter that is merged into them."""
+        modules = self.trainer.lightning_module.modules()
+        moments = "model_eval", "start", "epoch_start", "batch_start"
+        is_plain = all(type(module).train is torch.nn.Module.train for module in modules)
+        return is_plain and not self._has_hook(*(f"on_validation_{each}" for each in moments))
 
     def finish(self) -> None:
         """The last checkpoint may be older than the end, or than `on_train_end`'s weights."""
@@ -333,6 +339,22 @@ def _is_tuning(trainer: Any) -> bool:
 
 def _is_timer(callback: object) -> bool:
     return any(kind.__name__ == "Timer" for kind in type(callback).__mro__)
+
+
+def _in_order(paths: list[str]) -> list[Checkpoint]:
+    """Of one step's files only the last knows what each ModelCheckpoint has made of that step."""
+
+    def lateness(each: Checkpoint) -> tuple[bool, int, float]:
+        top = outputs.contents(each.path)
+        epoch = top.get("epoch")
+        time = os.path.getmtime(each.path)
+        return "lr_schedulers" in top, epoch if isinstance(epoch, int) else 0, time
+
+    by_step = itertools.groupby(resume_choice.candidates_among(paths), lambda each: each.step)
+    steps = (list(files) for _, files in by_step)
+    return [
+        each for files in steps for each in (sorted(files, key=lateness) if files[1:] else files)
+    ]
 
 
 def _lacks(path: str) -> str | None:

@@ -75,8 +75,8 @@ def patch(module: ModuleType, run: Run) -> list["Hook"]:
 
 
 def _if_of_fit(wrapper: Callable[[Fit, Call], Any], run: Run, call: Call) -> Any:
-    owner = call["self"]
-    if _fit is not None and _fit.trainer is getattr(owner, "trainer", owner):
+    trainer = getattr(call["self"], "trainer", call["self"])
+    if _fit is not None and _fit.trainer is trainer and trainer.state.fn == "fit":
         return wrapper(_fit, call)
     return call.proceed()
 
@@ -185,7 +185,7 @@ def _validation_starts(fit: Fit, call: Call) -> None:
 
 def _validation_batch(fit: Fit, call: Call) -> Any:
     result = call.proceed()
-    fit.in_validation()
+    fit.after_validation_batch()
     return result
 
 

@@ -113,10 +113,13 @@ class Output:
     def is_of_this_fit(self, path: str) -> bool:
         return self._fit_of(contents(path)) == self.number
 
-    def move_to(self, version: str | None) -> None:
+    def folders_in(self, version: str | None) -> list[str]:
+        return [self._moved(saver, version) for saver in self._savers]
+
+    def move_to(self, homes: list[str]) -> None:
         """ModelCheckpoint forgets its best and its rotation if its folder has changed."""
-        for saver in self._savers:
-            saver.dirpath = self._moved(saver, version)
+        for saver, home in zip(self._savers, homes, strict=True):
+            saver.dirpath = home
 
     def _fits_in(self, version: str | None) -> dict[str, int | None]:
         paths = sorted({p for s in self._savers for p in _files_of(s, self._moved(s, version))})
