@@ -93,6 +93,15 @@ def test_without_an_ending_it_goes_by_the_launcher(fields, age, state, is_certai
     assert ("judged by its journal" not in status()) == is_certain
 
 
+def test_a_journal_without_a_host_or_without_its_start_is_judged_with_a_doubt(runs):
+    write(runs, [event("started", 2, pid=2**30)], 1)
+    write(runs, [saved("a.pt", 1)], 2)
+    assert [(run["state"], run["is_certain"]) for run in report()] == [
+        ("lost", False), ("running", False),
+    ]  # fmt: skip
+    assert status().count("unsure") == 2
+
+
 def test_a_quiet_launcher_keeps_its_journal_fresh(runs):
     path = write(runs, [], age=DAY)
 

@@ -11,7 +11,7 @@ from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
 from suresave.launcher import launch, pythons
 from suresave.phrasing import quoted
 from suresave.protection import settings
-from suresave.protection.notifications import Notifier
+from suresave.reporting.notifications import Notifier
 
 
 class _RunCommand(click.Command):

@@ -14,9 +14,10 @@ import click
 from suresave import phrasing
 from suresave.cli import terminal
 from suresave.cli.terminal import say
-from suresave.protection import event_text, journal, journal_reading, liveness
-from suresave.protection.history import Entry, History
-from suresave.protection.journal_reading import Journal, Unreadable
+from suresave.protection import journal, liveness
+from suresave.reporting import event_text, journal_reading
+from suresave.reporting.history import Entry, History, is_within
+from suresave.reporting.journal_reading import Journal, Unreadable
 
 _RECENT_RUNS = 10
 _MOST_PASSED = 100
@@ -174,10 +175,11 @@ class _Report:
         seen = self._ago(self.journal.touched_at)
         if self._ended is not None:
             yield "ended", f"{self._ago(self._ended['time'])}, {event_text.ending(self.history)}"
+        elif not self._life.is_certain and self._start and "host" not in self._start:
+            yield "unsure", f"it does not run here, and its journal names no host. Last seen {seen}"
         elif not self._life.is_certain:
-            place = "another host or container"
-            place = f"it {'runs or ran on' if 'host' in self._start else 'may run on'} {place}"
-            yield "unsure", f"{place}, and is judged by its journal, last touched {seen}"
+            why = "its launcher cannot be seen from here"
+            yield "unsure", f"{why}, so it is judged by its journal, last touched {seen}"
         elif not self.is_live:
             why = "it was killed outright, or the machine went down"
             yield "ended", f"with nothing on record: {why}. Last seen {seen}"
@@ -185,7 +187,12 @@ class _Report:
             yield "waiting", event_text.describe(self._pause, self.shown).removeprefix("paused: ")
 
     def shown(self, path: str) -> str:
-        return path.removeprefix(os.path.join(self._start.get("folder", ""), "")) or path
+        folder = self._start.get("folder")
+        return (
+            path[len(folder) + 1 :]
+            if folder and is_within(path, folder) and path != folder
+            else path
+        )
 
     def _look_at(self, good: Entry | None) -> dict[str, Any] | None:
         if good is None:

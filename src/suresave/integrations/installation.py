@@ -55,7 +55,7 @@ def install(
         every: Have a known trainer also save by the clock, as "10m" or a timedelta.
         notify: Apprise URLs, which are sent what needs a person.
     """
-    from suresave.protection import notifications  # of no use to a process under a launcher
+    from suresave.reporting import notifications  # of no use to a process under a launcher
 
     global _owner_pid
     if not isinstance(keep, Mapping):

@@ -15,10 +15,10 @@ from typing import NoReturn
 from suresave import events
 from suresave.launcher.attempts import Attempts
 from suresave.protection import journal, liveness, run_log, trainer_logs
-from suresave.protection.notifications import Notifier, name_of
 from suresave.protection.protected_run import Run
 from suresave.protection.settings import Settings
 from suresave.protection.summary import closing_words
+from suresave.reporting.notifications import Notifier, name_of
 from suresave.version import __version__
 
 

@@ -61,9 +61,11 @@ def start_daemon(name: str, work: Callable[[], None]) -> threading.Thread:
 
 
 def judge(started: Mapping[str, Any], touched_at: float) -> Life:
-    if "host" not in started:  # of a release without a heartbeat, which may have run anywhere
+    if (
+        started and "host" not in started
+    ):  # of a release without a heartbeat, which may have run anywhere
         return Life(is_alive := _is_running(started), is_alive)
-    if not is_elsewhere(started):
+    if started and not is_elsewhere(started):
         if started.get("pid_space") == _pid_space():
             return Life(_is_running(started), True)
         if touched_at < psutil.boot_time():

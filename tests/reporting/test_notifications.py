@@ -14,9 +14,9 @@ from importlib import util
 import pytest
 
 from suresave.events import Event
-from suresave.protection import notifications
-from suresave.protection.notifications import Notifier
 from suresave.protection.run_log import RunLog
+from suresave.reporting import notifications
+from suresave.reporting.notifications import Notifier
 from tests import rigs
 
 SECRET = "hunter2"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from suresave import phrasing
-from suresave.protection import event_text
-from suresave.protection.history import Entry, History
+from suresave.reporting import event_text
+from suresave.reporting.history import Entry, History
 
 Level = Literal["info", "success", "warning", "failure"]  # Apprise's
 

@@ -8,7 +8,7 @@ from typing import Literal
 from suresave import phrasing
 from suresave.errors import SUMMARIES
 from suresave.policy.forecast import Trend
-from suresave.protection.history import Entry, History
+from suresave.reporting.history import Entry, History
 
 Outcome = Literal["finished", "stopped", "failed"]
 
@@ -90,8 +90,9 @@ def describe(entry: Entry, shown: Callable[[str], str] = str) -> str:
             return _because(f"passed over {path}", cause)
         case "damaged":
             return _because(f"loaded {path}, which is not sound", cause)
-        case "stopped":
-            return f"told to stop{_aside(_signal(entry.get('signal', 0)), step)}"
+        case "stopping" | "stopped":
+            what = "told to stop" if kind == "stopping" else "the trainer stopped"
+            return f"{what}{_aside(_signal(entry.get('signal', 0)), step)}"
         case "crashed":
             return _because("an error ended a process", cause)
         case "restarted":

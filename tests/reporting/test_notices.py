@@ -1,7 +1,12 @@
 import pytest
+import torch
 
-from suresave.protection.notices import Notices
+from suresave.integrations import installation
+from suresave.policy.skipped_updates import SkipWatch
+from suresave.reporting.journal_reading import checked
+from suresave.reporting.notices import Notices
 from tests.journals import GB, event, saved
+from tests.storage.protected import protected
 
 HOUR = 3600
 
@@ -106,3 +111,17 @@ def test_a_disk_that_fills_over_weeks_is_told_a_day_and_a_checkpoint_ahead():
     soon, very_soon = told([event("forecast"), *saves])
     assert "/e478.pt has 22.5 GB free; at this rate full in about 23 hours, after 22" in soon.text
     assert "the next checkpoint will not fit" in very_soon.text
+
+
+def test_the_events_of_a_real_run_have_the_numbers(small_disk):
+    disk = small_disk(15)
+
+    def train():
+        for step in range(3):
+            torch.save({"weight": torch.randn(500_000)}, disk / f"step{step}.pt")
+        SkipWatch().after_window(75, 48, lambda: None)
+        return installation._run.log.entries()
+
+    full, stalled = told([checked(entry) for entry in protected(train)[0]])
+    assert "9.0 MB free; at this rate full" in full.text and "after 4 more" in full.text
+    assert stalled.text == "Not learning (step 75): 48 of the last 50 updates were skipped."

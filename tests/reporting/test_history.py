@@ -1,6 +1,6 @@
 import pytest
 
-from suresave.protection.history import History
+from suresave.reporting.history import History
 from tests.journals import GB, event, saved
 
 NAN = {"non_finite": True}

@@ -10,7 +10,7 @@ from typing import Any
 
 from suresave import events
 from suresave.protection import journal
-from suresave.protection.history import Entry, History
+from suresave.reporting.history import Entry, History
 
 _NAME = re.compile(rf"{journal.ID}\.jsonl")
 _TAIL_BYTES = 16 << 10  # enough to list a run by, as a rule

@@ -63,13 +63,13 @@ class History:
         elif kind in ("deleted", "rotated", "passed-over"):
             if self._on_disk.pop(path, None) is None:  # a folder, whose files were saved one by one
                 for each in list(islice(reversed(self._on_disk), _NEARBY_SAVES)):
-                    if _is_within(each, path):
+                    if is_within(each, path):
                         del self._on_disk[each]
         elif kind == "renamed" and (source := entry.get("source")):
             self._on_disk.pop(path, None)
             recent = list(islice(reversed(self._on_disk), _NEARBY_SAVES))
             for old, save in [(old, self._on_disk.pop(old)) for old in reversed(recent)]:
-                if _is_within(old, source):
+                if is_within(old, source):
                     old = save["path"] = path + old[len(source) :]
                 self._on_disk[old] = save
 
@@ -138,7 +138,7 @@ class History:
         )
 
 
-def _is_within(path: str, top: str) -> bool:
+def is_within(path: str, top: str) -> bool:
     return path == top or path.startswith((f"{top}/", f"{top}\\"))
 
 

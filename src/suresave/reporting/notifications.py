@@ -19,9 +19,10 @@ from threading import Thread
 from typing import Any
 
 from suresave import events, phrasing
-from suresave.protection import journal, journal_reading, liveness
-from suresave.protection.notices import Notice, Notices
+from suresave.protection import journal, liveness
 from suresave.protection.run_log import RunLog
+from suresave.reporting import journal_reading
+from suresave.reporting.notices import Notice, Notices
 
 _POLL_SECONDS = 0.5
 _FINISH_SECONDS = 5
