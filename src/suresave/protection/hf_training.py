@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from suresave import events
+from suresave.formats.layouts import TRAINER
 from suresave.protection import hf_checkpoints, stopping
 from suresave.protection.hf_checkpoints import Note, Stored
 from suresave.protection.hf_data_order import DataOrder
@@ -76,10 +77,8 @@ def on_event(run: Run, call: Call) -> Any:
 
 
 def spared() -> list[str]:
-    """With save_total_limit=1 the Trainer deletes its last checkpoint at the end, unless that is
-    the best. --resume would then train the steps after the best one again.
-    """
-    return [os.path.abspath(each.path) for each in _open if each.keeps_the_last]
+    """What the Trainer's rotation is not to see just now."""
+    return [os.path.abspath(path) for each in _open for path in each.spared()]
 
 
 def add_note(state: Any) -> None:
@@ -92,7 +91,7 @@ def add_note(state: Any) -> None:
 class Training:
     def __init__(self, run: Run, trainer: Any, loop: stopping.Loop, arguments: dict[str, Any]):
         self.trainer, self.note = trainer, Note()
-        self.keeps_the_last = False
+        self._keeps_the_last = False
         self._run, self._loop, self._arguments = run, loop, arguments
         self._order = DataOrder()
         self._start: Stored | None = None  # only if this resume is ours to mend
@@ -152,6 +151,18 @@ class Training:
             stack.callback(_open.remove, self)
             yield
 
+    def spared(self) -> list[str]:
+        args, state = self.trainer.args, self.trainer.state
+        # At its end the Trainer deletes all but the best, if save_total_limit is 1. --resume would
+        # then train the steps after that one again.
+        if self._keeps_the_last:
+            return [self.path]
+        # Some releases do not know their best under this strategy, as it is always the newest.
+        if self.note.is_extra and args.save_strategy == "best" and not state.best_model_checkpoint:
+            found = map(Stored.read, TRAINER.steps_in(os.path.dirname(self.path)))
+            return [each.path for each in found if not (each.note and each.note.is_extra)][-1:]
+        return []
+
     def on_event(self, call: Call) -> Any:
         event = call["event"]
         if self._is_finished and event in ("on_epoch_begin", "on_epoch_end"):
@@ -195,7 +206,7 @@ class Training:
         is_last = is_ending and self._run.settings.resume and not self.is_trial
         if (due and self._whole_step != step) or (is_last and self._saved_step != step):
             self._save_extra()
-        self.keeps_the_last = is_last  # only now, as that save's rotation has to count it
+        self._keeps_the_last = is_last  # only now, as that save's rotation has to count it
         if due == "stop":
             self._loop.stop(step, self.path)
 
@@ -287,7 +298,7 @@ class Training:
             self._end_epoch()
         self._is_finished = trainer.control.should_training_stop
         if self._is_finished:
-            self.keeps_the_last = self._run.settings.resume
+            self._keeps_the_last = self._run.settings.resume
             words = f"Training had finished at step {step}, so no step is trained again."
             events.info("remark", words, once=f"finished {os.path.abspath(start.path)}")
 

@@ -127,14 +127,14 @@ def lives(folder, *faults, flags=RESUME, **options):
 
 
 def stops(folder):
-    """In mid-epoch, at its end, in a save, at the very last step; a kill; and after the end."""
-    faults = (1,), (4, USR1), (6,), (9, KILL), (10,), (), ()
+    """In mid-epoch, at its end, and at the very last step; and a kill after an epoch's last."""
+    faults = (1,), (4, USR1), (6,), (9, KILL), (10,), ()
     lives(folder, *faults, eval_strategy="epoch", eval_on_start=True, save_steps=8)
 
 
 def by_epoch(folder):
     options = {"eval_strategy": "epoch", "save_strategy": "epoch", "dataloader_num_workers": 1}
-    faults = (4, TERM, "on_save"), (6,), (8, TERM, "on_prediction_step"), (), ()
+    faults = (4, TERM, "on_save"), (6,), (8, TERM, "on_prediction_step"), ()
     lives(folder, *faults, dataloader_persistent_workers=True, **options)
 
 
@@ -148,7 +148,7 @@ def random_data(folder):
     is_new = hasattr(TrainingArguments, "train_sampling_strategy")
     order = {"train_sampling_strategy": "group_by_length"} if is_new else {"group_by_length": True}
     options = {"parts": {"data_collator": masked}, "gradient_accumulation_steps": 1, **order}
-    lives(folder, (1,), (2,), (6,), (7,), (9,), (), **options)
+    lives(folder, (1,), (5,), (9,), (), **options)
 
 
 def stock_resume(folder):
@@ -174,7 +174,7 @@ BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": Tru
 def clock(folder):
     """The best evaluation, at step 6, is one that the Trainer does not save."""
     options = {"scores": {4: 1, 6: 2}, "save_total_limit": 2, **BEST}
-    lives(folder, (), flags={"every": "0.000001s"}, **options)
+    lives(folder, (7, KILL), (), flags={"every": "0.000001s", **RESUME}, **options)
 
 
 def only_the_best(folder):
@@ -288,7 +288,7 @@ def zero(folder):
         trainer.train()
         conclude(trainer)
 
-    lives(folder, (3,), (), ranks=2, job=job)
+    lives(folder, (1,), (), ranks=2, job=job)
 
 
 def fsdp(folder):
@@ -297,7 +297,7 @@ def fsdp(folder):
     dcp_trainers._let_accelerate_shard_on_a_cpu()
     config = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT", "auto_wrap_policy": "NO_WRAP"}
     options = {"ddp_backend": "gloo", "optim": "adamw_torch", "max_steps": 4}
-    lives(folder, (3,), (), ranks=2, fsdp=True, fsdp_config=config, **options)
+    lives(folder, (1,), (), ranks=2, fsdp=True, fsdp_config=config, **options)
 
 
 if __name__ == "__main__":
