@@ -13,9 +13,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from suresave.frameworks import Adapter, Hook, mmengine
+from suresave.frameworks.mmengine import runner_loop
 from suresave.policy import rehearsal
 from suresave.policy.rehearsal import Files
-from suresave.protection import file_saves, hooking, mm_training, small_files, trainer_rehearsal
+from suresave.protection import file_saves, hooking, small_files, trainer_rehearsal
 from suresave.protection.hooking import Call
 from suresave.protection.protected_run import Run
 from suresave.protection.trainer_rehearsal import Schedule
@@ -54,7 +55,7 @@ def _patch(runner: ModuleType, run: Run) -> list[Hook]:
         (save_best, mmengine.save_then_delete),
         (deletion, partial(mmengine.delete_later, "filepath")),
         (step, _after_step),
-        (regular, partial(mm_training.noting_the_save, lambda _, call: call.proceed())),
+        (regular, partial(runner_loop.noting_the_save, lambda _, call: call.proceed())),
         *((seam, _run) for seam in runs),
         *((seam, _resume) for seam in resumes),
         (iteration, _take_up_the_loader),
@@ -133,7 +134,7 @@ def _schedule(hook: Any, runner: Any) -> Schedule:
     return mmengine.schedule_of(hook, epochs, steps)
 
 
-class _Training(mm_training.Training):
+class _Training(runner_loop.Training):
     def __init__(self, run: Run, runner: Any, hook: Any, loader: Any) -> None:
         self.by_epoch = isinstance(runner, import_module("mmcv.runner").EpochBasedRunner)
         template = hook.args.get(
@@ -184,11 +185,11 @@ class _Training(mm_training.Training):
 
 def _run(run: Run, call: Call) -> Any:
     runner = call["self"]
-    hook = mm_training.saving_hook(runner, import_module("mmcv.runner").CheckpointHook)
+    hook = runner_loop.saving_hook(runner, import_module("mmcv.runner").CheckpointHook)
     flows = zip(call["workflow"], call["data_loaders"], strict=False)
     loaders = [loader for flow, loader in flows if flow[0] == "train"]
     if hook is None or not loaders or not (hook.out_dir or runner.work_dir):
-        return mm_training.without_a_hook(run, call)
+        return runner_loop.without_a_hook(run, call)
     training = _Training(run, runner, hook, loaders[0])
     with training.going_on():
         is_scripts = runner in _resumed_from or any(h.checkpoint for h in training.averages())
@@ -202,17 +203,17 @@ def _run(run: Run, call: Call) -> Any:
 
 def _resume(run: Run, call: Call) -> Any:
     runner, path = call["self"], os.fspath(call["checkpoint"])
-    training = mm_training.current(runner)
+    training = runner_loop.current(runner)
     is_ours = isinstance(training, _Training) and training.chosen == path
     result = call.proceed(map_location="cpu") if is_ours else call.proceed()  # there may be no GPU
     _resumed_from[runner] = path
-    (runner.meta or {}).pop(mm_training.MARK_KEY, None)
+    (runner.meta or {}).pop(runner_loop.MARK_KEY, None)
     return result
 
 
 def _call_hook(run: Run, call: Call) -> None:
     runner, name = call["self"], call["fn_name"]
-    if not isinstance(training := mm_training.current(runner), _Training):
+    if not isinstance(training := runner_loop.current(runner), _Training):
         call.proceed()
     elif not (training.by_epoch and training.to_skip and name.endswith("_train_iter")):
         call.proceed()
@@ -227,7 +228,7 @@ def _call_hook(run: Run, call: Call) -> None:
 
 def _take_up_the_loader(run: Run, call: Call) -> Any:
     """An IterBasedRunner would begin its data anew."""
-    training, batches = mm_training.current(call["self"]), call["data_loader"]
+    training, batches = runner_loop.current(call["self"]), call["data_loader"]
     if isinstance(training, _Training) and training.to_skip:
         count, training.to_skip = training.to_skip, 0
         with suppress(TypeError, NotImplementedError):  # its data has no end

@@ -11,13 +11,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from suresave.frameworks import Adapter, Hook
+from suresave.frameworks.mmengine import history_buffers, runner_loop
 from suresave.policy import rehearsal
 from suresave.policy.rehearsal import Files
 from suresave.protection import (
     file_saves,
     hooking,
-    mm_loading,
-    mm_training,
     resume_warnings,
     small_files,
     trainer_rehearsal,
@@ -45,7 +44,7 @@ def _patch_writer(module: ModuleType, run: Run) -> list[Hook]:
 
 def _patch_hook(module: ModuleType, run: Run) -> list[Hook]:
     hook, disk = module.CheckpointHook, import_module("mmengine.fileio").LocalBackend
-    noting_the_save = partial(mm_training.noting_the_save, save_then_delete)
+    noting_the_save = partial(runner_loop.noting_the_save, save_then_delete)
     hooks: list[Hook] = [
         (hooking.find(hook, "_save_checkpoint", "self", "runner"), noting_the_save),
         (hooking.find(hook, "_save_best_checkpoint"), save_then_delete),
@@ -150,7 +149,7 @@ def _files(hook: Any, runner: Any) -> Files:
     return rehearsal.one_file(runner.model, optimizers, ("state_dict", "optimizer"), rest, caveat)
 
 
-class _Training(mm_training.Training):
+class _Training(runner_loop.Training):
     def epoch_length(self) -> int:
         return len(self.runner.train_dataloader)
 
@@ -179,18 +178,18 @@ class _Training(mm_training.Training):
 
 def _train(run: Run, call: Call) -> Any:
     runner = call["self"]
-    hook = mm_training.saving_hook(runner, import_module("mmengine.hooks").CheckpointHook)
+    hook = runner_loop.saving_hook(runner, import_module("mmengine.hooks").CheckpointHook)
     if hook is None:
-        return mm_training.without_a_hook(run, call)
+        return runner_loop.without_a_hook(run, call)
     if run.settings.resume:
-        resume_warnings.allowed_at_resume |= mm_loading.names_allowed(_history_buffer())
+        resume_warnings.allowed_at_resume |= history_buffers.names_allowed(_history_buffer())
     with _Training(run, runner, hook, hook.filename_tmpl, counts_epochs=hook.by_epoch).going_on():
         return call.proceed()
 
 
 def _load_or_resume(run: Run, call: Call) -> None:
     runner = call["self"]
-    if (training := mm_training.current(runner)) is None:  # a validation, or a test
+    if (training := runner_loop.current(runner)) is None:  # a validation, or a test
         call.proceed()
         return
     has_pointer = os.path.exists(os.path.join(runner.work_dir, _POINTER))
@@ -221,7 +220,7 @@ def _resume(run: Run, call: Call) -> Any:
 def _load(run: Run, call: Call) -> Any:
     if not _is_resuming.get():
         return call.proceed()
-    return mm_loading.load(call["filename"], call.proceed, _history_buffer())
+    return history_buffers.load(call["filename"], call.proceed, _history_buffer())
 
 
 def _history_buffer() -> Any:
@@ -230,7 +229,7 @@ def _history_buffer() -> Any:
 
 def _call_hook(run: Run, call: Call) -> None:
     call.proceed()
-    if call["fn_name"] == "after_train_iter" and (training := mm_training.current(call["self"])):
+    if call["fn_name"] == "after_train_iter" and (training := runner_loop.current(call["self"])):
         training.after_iteration()
 
 

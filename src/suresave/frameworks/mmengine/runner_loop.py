@@ -131,11 +131,18 @@ class Training(ABC):
             if self._counts_epochs and (epoch := _number_in(name, self._template)) is not None:
                 found.append(((epoch, 0), Checkpoint(path, epoch * self.epoch_length())))
             elif (step := _number_in(name, self._extra_template)) is not None:
-                epoch = (_epoch_of_extra(path) or 0) + (not self.hook.by_epoch)
-                found.append(((epoch * self._counts_epochs, step), Checkpoint(path, step)))
+                found.append(((self._epoch_of(path, step), step), Checkpoint(path, step)))
             elif re.fullmatch(r"best_.*\d\.pth", name):
                 best.append(((os.path.getmtime(path), 0), Checkpoint(path)))
         return [each for _, each in sorted(found or best, key=lambda pair: pair[0])]
+
+    def _epoch_of(self, path: str, step: int) -> int:
+        """The number of the last regular checkpoint that may be older, if those count epochs."""
+        if not self._counts_epochs:
+            return 0
+        if (epoch := _epoch_of_extra(path)) is None:
+            epoch = (step - 1) // self.epoch_length()
+        return epoch + (not self.hook.by_epoch)  # mmcv then saves under the running epoch's number
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         named = self.runner.model.named_parameters()
