@@ -9,6 +9,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from tests import rigs
 from tests.rigs import linux_only, posix_only
 
 TERM, USR1 = signal.SIGTERM, getattr(signal, "SIGUSR1", None)
+slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -138,6 +140,7 @@ def on_a_thread():
 
 
 @posix_only
+@slow
 class TestASaveInFlight:
     @pytest.mark.parametrize(
         "save",
@@ -186,7 +189,6 @@ class TestASaveInFlight:
 
         assert play(program) == -TERM
 
-    @pytest.mark.slow
     @pytest.mark.parametrize("name", ["save", "async_save"])
     def test_of_a_folder(self, name):
         dcp = pytest.importorskip("torch.distributed.checkpoint")
@@ -224,6 +226,7 @@ def test_without_one_the_signal_ends_a_process_that_cannot_run_any_python():
 
 
 @posix_only
+@slow
 def test_a_native_handler_stays():
     def program():
         with open("stack", "w") as file:
@@ -315,6 +318,7 @@ class TestInALoop:
         assert (status_of(child), said("stopped")) == (-TERM, [])
 
     @linux_only
+    @slow
     def test_so_does_the_first_after_a_long_time(self):
         def program():
             stopping._STEP_SECONDS = 0
@@ -326,7 +330,8 @@ class TestInALoop:
         assert "no step has ended" in said("not-saved")[0]
 
     @linux_only
-    @pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+    @slow
+    @pytest.mark.parametrize("context", ["fork", "spawn"])
     def test_workers_from_before_it_outlive_a_signal_to_the_group(self, context):
         def is_shielded(worker):
             caught = Path(f"/proc/{worker.pid}/status").read_text().split("SigCgt:")[1].split()[0]
@@ -349,6 +354,7 @@ class TestInALoop:
 
         assert (play(program), noted("batches"), saved()) == (143, [9], ["rank0-step1"])
 
+    @slow
     def test_a_checkpointer_has_its_own_way_with_a_second_signal_and_a_later_handler(self):
         if not hasattr(torch.amp, "GradScaler"):
             pytest.skip("needs a later torch")
@@ -381,6 +387,7 @@ def on_two_ranks(program, **options):
 
 
 @linux_only
+@slow
 class TestRanks:
     @pytest.mark.parametrize("signalled", [0, 1])
     def test_all_save_one_step_when_one_gets_the_signal(self, signalled):
@@ -450,6 +457,34 @@ class TestRanks:
         assert saved() in ([f"rank{rank}-step{step}" for rank in (0, 1)] for step in (3, 4))
 
 
+@linux_only
+@slow
+def test_a_sweep_that_ends_one_trial_goes_on_with_the_others():
+    def trial(name, steps):
+        os.makedirs(name), os.chdir(name)
+
+        def in_step(step):
+            if step == 1:
+                note("began")
+            time.sleep(0.01)
+
+        torch.multiprocessing.start_processes(
+            lambda _: train(in_step, steps), nprocs=1, start_method="fork"
+        )
+
+    def program():
+        ended, other = (rigs.forked(trial, name, None) for name in ("ended", "other"))
+        rigs.wait_until(lambda: noted("ended/began") and noted("other/began"))
+        ended.terminate()
+        note("statuses", [status_of(ended), status_of(rigs.forked(trial, "later", 30))])
+        assert other.is_alive()
+        os.kill(other.pid, USR1)
+        note("statuses", [status_of(other)])
+
+    assert (play(program), noted("statuses")) == (0, [[-TERM, 0], [-USR1]])
+    assert [len(list(Path(name).glob("*.pt"))) for name in ("ended", "other", "later")] == [1, 1, 0]
+
+
 class TestEvery:
     def test_a_loop_saves_when_the_time_since_its_last_save_is_up(self, monkeypatch):
         from suresave.protection.protected_run import Run
@@ -463,6 +498,7 @@ class TestEvery:
         assert saved() == ["rank0-step3", "rank0-step6", "rank0-step9"]
 
     @posix_only
+    @slow
     @pytest.mark.parametrize(
         ("program", "why"),
         [

@@ -43,12 +43,12 @@ def outcome_of(action: Callable[[], Value]) -> Value | CheckpointError:
 class Lockstep:
     """Through the store, so a background thread may wait in it, and a missing rank is named."""
 
-    def __init__(self, ranks: Coordinator | None = None) -> None:
+    def __init__(self, ranks: Coordinator | None = None, kind: str = "lockstep") -> None:
         """Without an argument, this rank is on its own."""
         ranks = ranks or Coordinator()
         self.rank = ranks.rank
         self.size = ranks.size
-        self.channel = ranks.open("lockstep", _ABSENCE_CHECK_SECONDS, outlives_group=True)
+        self.channel = ranks.open(kind, _ABSENCE_CHECK_SECONDS, outlives_group=True)
         self.patience_seconds = coordinator.patience_seconds()
         self.given_up_at = math.inf
         self.stale: list[Callable[[], None]] = []  # deletions of earlier barriers' keys

@@ -44,7 +44,7 @@ class LoopRanks:
         self._trouble = _NOT_ALL
         with suppress(RuntimeError):
             if _is_named():
-                self._lockstep = Lockstep(coordinator.current())
+                self._lockstep = Lockstep(coordinator.current(), "loop")
                 self._lockstep.channel.contribute("in the loop", (self._home, os.getpid()))
                 self._trouble = ""
 
@@ -87,15 +87,22 @@ class LoopRanks:
                 return int(channel.receive("request"))
         return 0
 
-    def meet(self, path: str | None) -> str | None:
-        """Waits for all ranks, and gives the first of their paths. Raises if one does not come."""
+    def meet(self, path: str | None, *, was_told: bool) -> tuple[str | None, bool]:
+        """Waits for all ranks, and raises if one does not come.
+
+        Returns the first of their paths, and whether one on this machine was told to stop.
+        """
+
+        def merge(ranks: list[Any]) -> tuple[str | None, set[object]]:
+            return next((each for each, _ in ranks if each), None), {home for _, home in ranks}
+
         if self._size > 1 and self._neighbors is None:
             self.obstacle()
         if self._trouble:
-            return path
-        return self._lockstep.all_decide(
-            "stop", lambda: path, lambda paths: next(filter(None, paths), None)
-        )
+            return path, was_told
+        own = path, was_told and self._home
+        path, homes = self._lockstep.all_decide("stop", lambda: own, merge)
+        return path, self._home in homes
 
     def leave(self, *, linger: bool) -> None:
         if self._lockstep.channel.is_open and self._trouble != _STORE_GONE:

@@ -19,7 +19,8 @@ from contextlib import suppress
 import psutil
 
 from suresave.protection.run_log import RunLog
-from suresave.signals.stop_requests import NUMBERS, SAME_REQUEST_SECONDS
+from suresave.signals.handlers import NUMBERS
+from suresave.signals.stop_requests import SAME_REQUEST_SECONDS
 
 assert sys.platform != "win32"
 
@@ -61,7 +62,7 @@ class Supervisor:
         self.stop_signal = 0  # the first that asked the run to end
         self._log = log
         self._last = self._second = 0  # of the signals that ask a trainer to stop
-        self._is_last_witnessed = False
+        self._is_last_witnessed, self._last_at = False, 0.0
         self._waiting_since = self._kill_at = math.inf
         # What is ignored, as under nohup, stays so for the trainer too.
         self._numbers = [n for n in _RELAYED if signal.getsignal(n) is not signal.SIG_IGN]
@@ -97,6 +98,7 @@ class Supervisor:
             _send(received, pids, is_witnessed)
             if received in NUMBERS:  # after it, as the trainer's own reaction comes first
                 self._last, self._is_last_witnessed = received, is_witnessed
+                self._last_at = time.monotonic()
                 self._note_request(received)
         if time.monotonic() > self._kill_at and self._log.would_wait(self._second):
             _send(signal.SIGKILL, self._log.trainers())
@@ -118,7 +120,8 @@ class Supervisor:
         number, is_witnessed = self._last, self._is_last_witnessed
         self.stop_signal = self.stop_signal or number
         told: set[int] = set()
-        while orphans := self._orphans():
+        again_from = time.monotonic() + SAME_REQUEST_SECONDS  # a second signal ends this wait
+        while self._last_at < again_from and (orphans := self._orphans()):
             _send(number, [pid for pid in orphans if pid not in told], is_witnessed)
             told.update(orphans)
             self._relay(witness, orphans, _POLL_SECONDS)

@@ -7,18 +7,23 @@ request on through the run's log, and wait for the ranks that save. Then they go
 import signal
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from types import ModuleType
 from typing import Any
+
+import psutil
 
 from suresave.protection import hooking
 from suresave.protection.hooking import Call
 from suresave.protection.protected_run import Run
 from suresave.signals import stop_requests
+from suresave.signals.stop_requests import SAME_REQUEST_SECONDS
 
 _POLL_SECONDS = 0.05
 
 _waiting_since: list[float] = []
+_earlier_stops = 0
 
 
 def patch_agent(module: ModuleType, run: Run) -> list[Any]:
@@ -40,35 +45,39 @@ def _waiting_at_a_signal(run: Run, call: Call) -> Any:
 
 def _restart(run: Run, call: Call) -> Any:
     """Ranks that were told to stop have not failed. Those on the other machines have."""
-    if run.log.was_told_to_stop() and run.log.of_kind("stopped"):
+    global _earlier_stops
+    if any(each.get("was_told_here") for each in run.log.of_kind("stopped")[_earlier_stops:]):
         signal.raise_signal(signal.SIGTERM)
-    return call.proceed()
+    try:
+        return call.proceed()
+    finally:  # when machines come or go, the agent itself tells its ranks to stop
+        _earlier_stops = len(run.log.of_kind("stopped"))
 
 
 def _join(run: Run, call: Call) -> Any:
-    earlier = len(run.log.of_kind("stopped"))
     try:
         return _waiting_at_a_signal(run, call)
     except sys.modules["torch.multiprocessing.spawn"].ProcessExitedException:
-        for stopped in run.log.of_kind("stopped")[earlier:]:
-            raise SystemExit(128 + stopped["signal"]) from None
+        for stopped in run.log.of_kind("stopped"):
+            if stopped["pid"] in call["self"].pids():
+                raise SystemExit(128 + stopped["signal"]) from None
         raise
 
 
 def _wait_for_ranks(run: Run, number: int) -> bool:
     """In the signal's handler. False for a copy of the signal that it is waiting with."""
-    if _waiting_since:
-        if time.monotonic() - _waiting_since[0] < stop_requests.SAME_REQUEST_SECONDS:
-            return False
-        if run.log.would_wait(number):
-            run.log.note_second_signal()
-        return True
+    if _waiting_since and time.monotonic() - _waiting_since[0] < SAME_REQUEST_SECONDS:
+        return False
+    is_second = bool(_waiting_since)
     _waiting_since.append(time.monotonic())
     try:
-        if run.log.would_wait(number):
-            run.log.note_stop(number)
-        while run.log.would_wait(number):
-            time.sleep(_POLL_SECONDS)
+        family = psutil.Process().children(recursive=True)
+        with run.log.asking_children_to_stop(number):
+            while busy := [each for each in family if run.log.would_wait(number, each.pid)]:
+                for process in busy if is_second else ():
+                    with suppress(psutil.Error):
+                        process.kill()
+                time.sleep(_POLL_SECONDS)
     finally:
-        _waiting_since.clear()
+        _waiting_since.pop()
     return True

@@ -14,8 +14,11 @@ import sys
 import tempfile
 import threading
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+
+import psutil
 
 from suresave.events import Event
 from suresave.protection import journal, liveness
@@ -30,8 +33,9 @@ _STOP = "stop"  # a signal's number for each request, and a mark for a second si
 _SECOND = b"!"
 _TRAINERS = "trainers"
 # A process locks the byte at its id in one part of this file for each thing that is true of it,
-# so what it has said ends with it. The parts are named by a signal's number, or else by this.
-_LOCKS, _IN_A_LOOP, _PART_BYTES = "locks", 0, 1 << 32
+# so what it has said ends with it.
+_LOCKS, _PART_BYTES = "locks", 1 << 32
+_IN_A_LOOP, _WAITS, _ASKS = 0, 100, 200  # the parts: the last two plus a signal's number
 # The files in startup/ leave these, with the path of a Python in each.
 _TORCH_MARKER, _UNPROTECTED_MARKER, _BASIC_MARKER = "torch", "python-", "basic-"
 # The temporary folder is often on the very disk that fills up.
@@ -98,12 +102,28 @@ class RunLog:
         self._append(_STOP, bytes([number]))
 
     def stop_signal(self) -> int:
-        """That of the first request to stop, or 0."""
-        first = self._read(_STOP)[:1]
-        return signal.SIGTERM if first == b"." else sum(first)  # as an earlier launcher wrote it
+        """That of a request to the whole run, or to a parent of this process. Else 0."""
+        if first := self._read(_STOP)[:1]:
+            return signal.SIGTERM if first == b"." else first[0]  # an earlier launcher's mark
+        for number in NUMBERS:
+            if self._is_locked(_ASKS + number):
+                with suppress(psutil.Error):
+                    parents = psutil.Process().parents()
+                    if any(self._is_locked(_ASKS + number, each.pid) for each in parents):
+                        return number
+        return 0
 
     def was_told_to_stop(self) -> bool:
-        return bool(self._read(_STOP))
+        return bool(self.stop_signal())
+
+    @contextmanager
+    def asking_children_to_stop(self, number: int) -> Iterator[None]:
+        """Only them: the run may be a sweep, which ends one trial and goes on with others."""
+        self._set_own_lock(_ASKS + number, is_true=True)
+        try:
+            yield
+        finally:
+            self._set_own_lock(_ASKS + number, is_true=False)
 
     def note_second_signal(self) -> None:
         self._append(_STOP, bytes([signal.SIGTERM]) + _SECOND)
@@ -126,17 +146,17 @@ class RunLog:
     def note_waiting(self, numbers: list[int]) -> None:
         """These signals would now wait in this process, for a save or a step."""
         for number in NUMBERS:
-            self._set_own_lock(number, is_true=number in numbers)
+            self._set_own_lock(_WAITS + number, is_true=number in numbers)
 
-    def would_wait(self, number: int) -> bool:
-        """In any other process."""
-        return self._is_locked(number * _PART_BYTES, _PART_BYTES)
+    def would_wait(self, number: int, pid: int | None = None) -> bool:
+        """In that process, or in any other."""
+        return self._is_locked(_WAITS + number, pid)
 
     def note_loop(self, *, is_open: bool) -> None:
         self._set_own_lock(_IN_A_LOOP, is_true=is_open)
 
     def is_in_a_loop(self, pid: int) -> bool:
-        return self._is_locked(_IN_A_LOOP * _PART_BYTES + pid, 1)
+        return self._is_locked(_IN_A_LOOP, pid)
 
     def is_first(self, topic: str) -> bool:
         """True once in the whole run for each topic."""
@@ -174,7 +194,8 @@ class RunLog:
                 "exclusive" if is_true else "none", part * _PART_BYTES + os.getpid(), 1
             )
 
-    def _is_locked(self, start: int, nbytes: int) -> bool:
+    def _is_locked(self, part: int, pid: int | None = None) -> bool:
+        start, nbytes = part * _PART_BYTES + (pid or 0), _PART_BYTES if pid is None else 1
         try:
             self._lock_bytes("shared", start, nbytes)
             self._lock_bytes("none", start, nbytes)

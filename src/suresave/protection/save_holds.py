@@ -35,7 +35,7 @@ class SaveHold:
     """With `progress`, it ends by itself once what that gives has stopped changing."""
 
     def __init__(self, path: str | None, progress: Callable[[], object] | None = None) -> None:
-        if _gaps and not _open and path and _series(path) in filter(None, _saved):
+        if _gaps and not _open and path and (series := _series(path)) and series in _saved:
             _finish()  # this one is of the next checkpoint
         self.path, self._progress = path, progress
         self._seen: object = None

@@ -75,7 +75,7 @@ class Loop:
         self._request = StopRequest(is_shown=False)
         self._agreed_signal = 0
         self._gives_up_at = math.inf
-        self._is_watched = self._has_stopped = self._is_closed = False
+        self._was_told = self._is_watched = self._has_stopped = self._is_closed = False
         self.saved()
         if can_save:
             events.is_first("every")  # so nobody says that it has no effect
@@ -85,7 +85,7 @@ class Loop:
     @property
     def is_told_to_stop(self) -> bool:
         """As far as this rank knows."""
-        return bool(self._request.number or self._agreed_signal)
+        return bool(self._request.number)
 
     def after_step(self) -> Literal["stop", "save"] | None:
         """All ranks call it equally often, and get the same answer."""
@@ -93,7 +93,7 @@ class Loop:
             agreed = self._ranks.agree(self._proposal())
             if agreed < _STOP:
                 return "save" if agreed else None
-            self._agreed_signal = agreed - _STOP
+            self._agree_to_stop(agreed - _STOP)
         return "stop"
 
     def saved(self) -> None:
@@ -102,29 +102,26 @@ class Loop:
 
     def stop(self, step: int | None, path: str | os.PathLike[str] | None) -> NoReturn:
         """On every rank, after the save for "stop". Without a path on any, nothing was saved."""
-        number = self._agreed_signal or self._request.number
-        name = signal.Signals(number).name
-        self._call_the_handler()
+        self._agree_to_stop(number := self._agreed_signal or self._request.number)
+        name, path = signal.Signals(number).name, None if path is None else os.fspath(path)
         try:
-            saved = self._ranks.meet(path and os.fspath(path))
+            saved, was_told_here = self._ranks.meet(path, was_told=self._was_told)
         except CheckpointError:
             words = f"{name}: not all ranks came to the stop, so its checkpoint may be incomplete."
             events.error("not-saved", words, once=f"no stop {_attempt(self._run)}")
         else:
-            if self._request.number:
-                self._run.log.note_stop(number)
             what = "the checkpoint" if step is None else f"step {step:,}"
             done = f"{what} is saved as {saved}" if saved else "nothing more was saved"
             known = {"step": step, "path": saved}
             events.warning(
                 "stopped",
                 f"{name}: {done}, and the run ends here.",
-                once=f"stopped {_attempt(self._run)}",
+                once=f"stopped {_attempt(self._run)} {step}",
                 signal=number,
+                was_told_here=was_told_here,
                 **{key: value for key, value in known.items() if value is not None},
             )
         self._has_stopped = True
-        self._request.note(number)
         self._ranks.leave(linger=True)
         if not wakeup.is_main_thread():  # where an exit would end only that thread
             handlers.die_of(number)
@@ -141,9 +138,8 @@ class Loop:
         try:
             if self.can_stop and is_normal and not self._has_stopped:
                 self._heed_the_log()
-                if not self.is_told_to_stop:
-                    self._agreed_signal = self._ranks.request_of_another()
-                if self.is_told_to_stop:
+                if number := self._request.number or self._ranks.request_of_another():
+                    self._agree_to_stop(number)
                     self.stop(None, None)
             elif is_normal and self._has_stopped:  # the trainer has caught the exit
                 self._request.exit(self._request.number)
@@ -155,6 +151,8 @@ class Loop:
                 self._run.log.note_loop(is_open=False)
             if not self._request.number:
                 self._request.close()
+                if self._request.number:  # it came just now
+                    handlers.die_of(self._request.number)
             elif not self._has_stopped:
                 self._end_after_the_error()
 
@@ -170,6 +168,13 @@ class Loop:
         self._watch_the_request()
         self._gives_up_at = time.monotonic() + _UNWINDING_SECONDS
         exits.listen(at_exit)
+
+    def _agree_to_stop(self, number: int) -> None:
+        """From now on the request is this rank's too, which also ends a pause for room."""
+        if not self._agreed_signal:
+            self._call_the_handler()
+            self._agreed_signal, self._was_told = number, bool(self._request.number)
+            self._request.note(number)
 
     def _proposal(self) -> int:
         if number := self._request.number:
@@ -211,9 +216,8 @@ class Loop:
         while not (obstacle or self._has_stopped):
             time.sleep(wakeup.TICK_SECONDS)
             obstacle = self._obstacle()
-        is_stopped = self._has_stopped or self._run.log.of_kind("stopped")
-        if is_stopped and (self._has_stopped or self._agreed_signal):  # a rank may leave by now
-            return
+        if self._has_stopped or (self._agreed_signal and self._run.log.of_kind("stopped")):
+            return  # the other ranks may have left
         words = f"{signal.Signals(number).name}: nothing more is saved, as {obstacle}."
         events.warning("not-saved", words, once=f"no stop {_attempt(self._run)}")
         request, has_handler = self._request, handlers.of_the_program(number) is not None
@@ -261,21 +265,20 @@ class _Watch:
             loop._heed_the_log()
             if loop._request.number:
                 loop._watch_the_request()
-        elif (
-            not (self._announced or loop) and stop_requests.is_saving() and (number := self._told())
-        ):
+        elif not (self._announced or loop) and (number := self._waits_for_a_save()):
             self._announced = number
             what = "the save in flight is finished first"
             with suppress(RuntimeError):
                 wakeup.start_thread(partial(_announce, self._run, number, what))
 
-    def _told(self) -> int:
-        return stop_requests.is_held() or (save_holds.is_awaited() and self._run.log.stop_signal())
+    def _waits_for_a_save(self) -> int:
+        is_awaited = stop_requests.is_saving() and save_holds.is_awaited()
+        return stop_requests.is_held() or (self._run.log.stop_signal() if is_awaited else 0)
 
 
 def _announce(run: Run, number: int, what: str) -> None:
     words = f"{signal.Signals(number).name}: {what}. A second signal ends it at once."
-    events.warning("stopping", words, once=f"stopping {_attempt(run)}", signal=number)
+    events.warning("stopping", words, once=f"stopping {_attempt(run)}", signal=int(number))
 
 
 def _attempt(run: Run) -> str:

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -94,7 +95,9 @@ def swap_action(number: int, action: int | None = _DEFAULT) -> int | None:
 def die_of(number: int) -> NoReturn:
     with lock:
         swap_action(number)
-        os.kill(os.getpid(), number)
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        signal.raise_signal(number)
     os._exit(128 + number)  # process 1 of a container is immune to its own signals
 
 

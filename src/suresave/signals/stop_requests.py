@@ -72,12 +72,13 @@ class StopRequest:
         self.is_signalled = False  # and the main thread has seen it
         self.handlers_error: BaseException | None = None
         self._earlier: dict[int, Any] = {}
+        self._is_in_loop = False
 
     def listen(self) -> None:
         if self in _state.requests or (self.is_shown and not wakeup.is_main_thread()):
             return
         self.number, self.is_signalled, self.handlers_error = requested(), False, None
-        _state.was_told, _state.in_loop[0] = bool(self.number), 1
+        _state.was_told, _state.in_loop[0], self._is_in_loop = bool(self.number), 1, True
         _state.requests.append(self)
         for number in NUMBERS if self.is_shown else ():
             self._earlier[number] = signal.signal(number, self._on_stop)
@@ -85,7 +86,8 @@ class StopRequest:
 
     def leave_the_loop(self) -> None:
         """Its loader's workers are no longer needed."""
-        _state.in_loop[0] = any(each is not self for each in _state.requests)
+        self._is_in_loop = False
+        _state.in_loop[0] = any(each._is_in_loop for each in _state.requests)
 
     def close(self) -> None:
         if self in _state.requests:

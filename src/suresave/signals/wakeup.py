@@ -89,8 +89,9 @@ def start_thread(function: Callable[[], object]) -> None:
     if sys.platform == "win32":
         _thread.start_new_thread(function, ())
         return
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         _thread.start_new_thread(function, ())
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
