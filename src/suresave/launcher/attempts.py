@@ -100,7 +100,7 @@ class Attempts:
         )
         largest = max((each["nbytes"] for each in log.of_kind("saved")), default=0)
         ending = attempt.ending(settings.grace, largest)
-        is_said = attempt.last("stopped") or not status
+        is_said = attempt.stopped or not status
         if not is_said and (why := diagnosis.explain_exit(status, oom_kills=oom_kills)):
             trainer_logs.announce_after_the_end(why, log)
         return ending

@@ -59,9 +59,9 @@ class Attempt:
     def ending(self, grace: float, largest_save_bytes: int) -> Ending:
         if not self.status:
             # A script's own handler may end it so. It may also have outlived a Ctrl+C long ago.
-            was_stopped = self.launchers_signal == signal.SIGTERM or self.last("stopped")
+            was_stopped = self.launchers_signal == signal.SIGTERM or self.stopped
             return Ending(0, self.launchers_signal if was_stopped else 0)
-        if stopped := self.last("stopped"):
+        if stopped := self.stopped:
             # torchrun and the like turn their ranks' code into 1.
             status = self.status if stopped["pid"] == self.pid else 128 + stopped["signal"]
             return Ending(status, stopped["signal"])
@@ -72,10 +72,16 @@ class Attempt:
         has_progressed = any(e["kind"] == "saved" and e["nbytes"] >= least for e in self.entries)
         return Ending(self.status, 0, self._failure(grace), has_progressed)
 
-    def last(self, kind: str) -> Entry | None:
-        """Unless torchrun has started the ranks again since."""
-        found = (e for e in reversed(self.entries) if e["kind"] in (kind, "resumed"))
-        return entry if (entry := next(found, None)) and entry["kind"] == kind else None
+    @property
+    def stopped(self) -> Entry | None:
+        """Its event, unless the job went on: to a sweep's next trial, or restarted by torchrun."""
+        for entry in reversed(self._last_entries(0)):
+            if entry["kind"] in ("stopped", "resumed"):
+                return entry if entry["kind"] == "stopped" else None
+        return None
+
+    def _last_entries(self, grace: float) -> list[Entry]:
+        return [e for e in self.entries if e["time"] >= self.ended_at - grace - _LAST_SECONDS]
 
     def _failure(self, grace: float) -> "Failure":
         # Not before a failure, as they take long to import.
@@ -89,7 +95,7 @@ class Attempt:
 
         if any(entry["kind"] == "from-zero" for entry in self.entries):
             return Failure("it had begun from zero", "lasting")
-        last = [e for e in self.entries if e["time"] >= self.ended_at - grace - _LAST_SECONDS]
+        last = self._last_entries(grace)
         crashes = [e for e in last if e["kind"] == "crashed" and "traceback" in e]
         # A helper's error is its parent's to judge.
         if self.saw_torch:

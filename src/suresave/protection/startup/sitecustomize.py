@@ -159,7 +159,9 @@ def _record_a_crash():
     # type: () -> None
     """For the launcher, which restarts no bug. Full protection keeps its own record."""
     try:
-        if not hasattr(sys, "last_value") or (outcome and outcome[0] == "full"):
+        # After Ctrl+C, an import here would keep Python from dying of that signal.
+        has_crashed = isinstance(getattr(sys, "last_value", None), Exception)
+        if not has_crashed or (outcome and outcome[0] == "full"):
             return
         import json
         import time
