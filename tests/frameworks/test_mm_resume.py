@@ -101,8 +101,7 @@ def test_two_ranks_stop_at_one_step_though_one_got_the_signal(runs):
     assert runs["pair_resumed"]["weights"] == runs["ranks"]["weights"]
 
 
-def test_mmcvs_average_of_the_weights_survives_a_stop(mmcv):
-    runs = mmcv
+def test_an_average_of_the_weights_survives_a_stop(runs):
     assert runs["ema_resumed"]["steps"][0] == 7
     assert runs["ema_resumed"]["weights"] == runs["averaged"]["weights"]
 

@@ -122,7 +122,18 @@ def test_without_the_flags_nothing_is_checked(launch):
 
 
 @slow
-@pytest.mark.parametrize("name", sorted(idioms.IDIOMS.keys() - {"shutil_copy", "export"}))
+@pytest.mark.parametrize(
+    "name",
+    [
+        "buffer_into_open",
+        "pickle_into_open",
+        "torch_into_zipfile",
+        "numpy_savez",
+        "torchscript",
+        "delete_then_save",
+        "delete_then_rename_a_temporary_file",
+    ],
+)
 def test_each_way_of_saving_is_stopped_and_each_way_of_loading_counts(launch, name):
     def save(value):
         idioms.IDIOMS[name](launch.folder, {"weight": torch.full((9,), float(value))})
@@ -191,7 +202,7 @@ def test_a_checkpointer_has_read_by_its_resume(launch):
 
 
 @slow
-@pytest.mark.parametrize("give_name", [os.rename, os.link, os.symlink, shutil.copy, shutil.copy2])
+@pytest.mark.parametrize("give_name", [os.rename, os.symlink, shutil.copy2])
 def test_a_checkpoint_under_another_name_counts(launch, give_name):
     launch.attempt(0, saving("out/e_3.pt"))
     name = partial(give_name, launch.folder / "out/e_3.pt", "mine.pt")

@@ -178,7 +178,7 @@ class _Training(runner_loop.Training):
         if self.by_epoch:
             self.to_skip = self.batches_done(path)
             self.skip(runner, self.to_skip)
-        elif path and (count := self.iterations_in(path)) in (runner.iter, runner.iter + 1):
+        elif path and (count := self.iterations_in(path)) and count - runner.iter in (0, 1):
             runner._iter = self.to_skip = count  # its own checkpoints are one short
         self.began_at = runner.iter
 

@@ -20,7 +20,7 @@ from suresave import events, phrasing
 from suresave.distributed.guard import exits
 from suresave.formats import recognition
 from suresave.formats.names import read_name, series_key
-from suresave.protection import deletions, hooking, pending
+from suresave.protection import deletions, hooking, pending, stopping
 from suresave.protection.hooking import Call, Seam
 from suresave.protection.protected_run import Run
 from suresave.protection.run_log import Entry
@@ -53,7 +53,7 @@ def begin(run: Run) -> None:
 def before_save(target: Any, state: object = None, *, is_folder: bool = False) -> None:
     """`target` is a path or an open file. `state` is None where only the name is known."""
     if watch is not None:
-        path = target if targets.is_path(target) else getattr(target, "name", None)
+        path: Any = target if targets.is_path(target) else getattr(target, "name", None)
         path = target.path if isinstance(target, targets.PathTarget) else path
         if targets.is_path(path):
             watch.before_save(os.fsdecode(path), state, is_folder)
@@ -183,8 +183,13 @@ class Watch:
         if any(verdicts.values()):
             return
         newest = max(earlier, key=lambda path: earlier[path].st_mtime)
-        if doubtful := [path for path, verdict in verdicts.items() if verdict is None]:
-            doubt = f"it has read only {phrasing.listing(doubtful)}"
+        doubtful = [path for path, verdict in verdicts.items() if verdict is None]
+        if self.looks_at_the_disk and stopping.current():  # the script has named one itself
+            doubtful += [
+                p for p in verdicts if (_words(p) | _words(os.path.dirname(p))) & _PROGRESS
+            ]
+        if doubtful:
+            doubt = f"it has read only {phrasing.listing(sorted(set(doubtful)))}"
         elif _may_read_elsewhere() and not (is_folder or _is_a_ranks_own(shown)):
             doubt = "no checkpoint was read on this machine"
         else:
@@ -231,6 +236,8 @@ class Watch:
             )
         elif not self.looks_at_the_disk:
             advice = "It looked in another folder. Give it the same output folder at each start."
+        elif settings.resume_from is None and stopping.current():
+            advice = "The script's own settings have kept --resume from choosing a checkpoint."
         elif settings.resume_from is None:
             advice = f"--resume does not know this trainer. Name its own flags with {flags}."
         elif any(each["kind"] == "resumed" for each in self._run.log.entries()):
@@ -326,10 +333,12 @@ def _keys_of(state: object) -> bytes:
     """Empty if it has no tensors."""
     from suresave.tensors import walking  # which needs all of torch
 
-    paths = [path for path, _ in islice(walking.tensors_in(state), _MOST_KEYS)]
-    top = islice(state, _MOST_KEYS) if paths and isinstance(state, dict) else ()
-    keys = [*(".".join(map(str, path)) for path in paths), *map(str, top)]
-    return " ".join(keys).encode(errors="replace")
+    with suppress(Exception):  # of the program's own objects, which the save will meet too
+        paths = [path for path, _ in islice(walking.tensors_in(state), _MOST_KEYS)]
+        top = islice(state, _MOST_KEYS) if paths and isinstance(state, dict) else ()
+        keys = [*(".".join(map(str, path)) for path in paths), *map(str, top)]
+        return " ".join(keys).encode(errors="replace")
+    return b""
 
 
 def _is_cut(path: str) -> bool:

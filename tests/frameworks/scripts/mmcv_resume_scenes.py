@@ -65,12 +65,4 @@ if __name__ == "__main__":
     from mmcv.parallel import MODULE_WRAPPERS
 
     MODULE_WRAPPERS.register_module(module=Ranks)
-    mm_runs.play(
-        train,
-        {
-            **mm_runs.common_runs(),
-            "averaged": {"install": None, "ema": True},
-            "ema_first": {"term_at": 6, "ema": True},
-            "ema_resumed": {"ema": True},
-        },
-    )
+    mm_runs.play(train, mm_runs.common_runs())

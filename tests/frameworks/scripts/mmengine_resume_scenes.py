@@ -5,6 +5,7 @@ import os
 import sys
 import uuid
 from importlib import import_module
+from types import SimpleNamespace
 
 # mmengine would import each of these, for its optimizers.
 sys.modules.update(dict.fromkeys(["bitsandbytes", "colossalai", "deepspeed", "transformers"]))
@@ -34,7 +35,7 @@ class AtStep(Hook):
         self.action(runner.iter + 1, runner.model)
 
 
-def train(folder, at_step, loader, by_epoch=True, accumulation=1, width=4, **start):
+def train(folder, at_step, loader, by_epoch=True, accumulation=1, width=4, ema=False, **start):
     loader.collate_fn = lambda samples: {"inputs": torch.stack(samples)}
     steps = mm_runs.EPOCHS * mm_runs.BATCHES
     length = {"max_epochs": mm_runs.EPOCHS} if by_epoch else {"max_iters": steps}
@@ -52,7 +53,7 @@ def train(folder, at_step, loader, by_epoch=True, accumulation=1, width=4, **sta
             *[{"type": "ExponentialLR", "gamma": 0.5}] * by_epoch,
         ],
         default_hooks={"checkpoint": {"type": "CheckpointHook", **saving}},
-        custom_hooks=[AtStep(at_step)],
+        custom_hooks=[AtStep(at_step), *[{"type": "EMAHook", "momentum": 0.1}] * ema],
         randomness={"seed": 0},
         load_from=next((os.path.join(folder, name) for name in start.values()), None),
         resume="resume_from" in start,
@@ -81,10 +82,11 @@ def holding(value):
 
 if __name__ == "__main__":
     from mmengine.logging import HistoryBuffer
-    from mmengine.runner import runner
+    from mmengine.runner import loops, runner
     from mmengine.utils.dl_utils import collect_env
 
     import_module("torch._dynamo")  # as the first optimizer of each fork would
+    loops.time = SimpleNamespace(sleep=int)  # two seconds at the end of the data
     environment = collect_env()  # it starts several programs, for each runner
     runner.collect_env = lambda: environment
     mm_runs.play(

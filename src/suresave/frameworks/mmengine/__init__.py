@@ -196,7 +196,9 @@ def _load_or_resume(run: Run, call: Call) -> None:
     is_scripts = runner in _resumed_from or (runner._resume and (runner._load_from or has_pointer))
     by_pointer = runner not in _resumed_from and not runner._load_from
     if not (is_scripts or runner.iter) and (path := training.choose()):
+        was_asked, runner._resume = runner._resume, True  # else the EMA hook swaps its two models
         runner.resume(path)
+        runner._resume = was_asked
     else:
         call.proceed()
         training.asked_for = None if by_pointer else _resumed_from.get(runner)

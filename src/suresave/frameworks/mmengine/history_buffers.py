@@ -104,9 +104,10 @@ def _with_arrays(value: Any, history_buffer: type, seen: set[int]) -> Any:
         return value.values_in(b"").dtype
     if type(value) is tuple:
         return tuple(_with_arrays(each, history_buffer, seen) for each in value)
-    parts = vars(value) if type(value) is history_buffer else value
+    parts: Any = vars(value) if type(value) is history_buffer else value
     if isinstance(parts, (dict, list)) and id(parts) not in seen:
         seen.add(id(parts))
-        for key in list(parts) if isinstance(parts, dict) else range(len(parts)):
-            parts[key] = _with_arrays(parts[key], history_buffer, seen)
+        pairs: Any = parts.items() if isinstance(parts, dict) else enumerate(parts)
+        for key, part in list(pairs):
+            parts[key] = _with_arrays(part, history_buffer, seen)
     return value

@@ -212,7 +212,7 @@ def current(runner: Any) -> Training | None:
 
 def saving_hook(runner: Any, kind: type) -> Any:
     """The first that saves regular checkpoints, or None."""
-    hooks = (each for each in runner.hooks if isinstance(each, kind))
+    hooks: Any = (each for each in runner.hooks if isinstance(each, kind))
     return next((each for each in hooks if each.interval > 0 or each.save_last), None)
 
 
@@ -232,8 +232,8 @@ def noting_the_save(save: Callable[[Run, Call], Any], run: Run, call: Call) -> A
 def _folder_of(hook: Any, runner: Any) -> str:
     """The hook works it out only as the training begins."""
     if hasattr(hook, "file_client") or not hook.out_dir or hook.out_dir == runner.work_dir:
-        return os.fspath(hook.out_dir or runner.work_dir)
-    return os.path.join(hook.out_dir, os.path.basename(runner.work_dir.rstrip(os.sep)))
+        return str(hook.out_dir or runner.work_dir)
+    return os.path.join(str(hook.out_dir), os.path.basename(str(runner.work_dir).rstrip(os.sep)))
 
 
 def _number_in(name: str, template: str) -> int | None:
