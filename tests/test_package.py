@@ -31,8 +31,7 @@ def test_the_public_names_resolve_and_importing_needs_no_torch():
 def test_no_name_occurs_twice_and_the_tests_mirror_the_packages():
     source = ROOT / "src/suresave"
     names = Counter(path.name for path in source.rglob("*.py") if path.name != "__init__.py")
-    # The plugin's place is public, and an adapter bears its framework's name.
-    assert [name for name, count in names.items() if count > 1] == ["lightning.py"]
+    assert [name for name, count in names.items() if count > 1] == []
     packages = {path.parent.name for path in source.glob("*/__init__.py")} - {"integrations"}
     assert packages <= {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
 

@@ -40,7 +40,8 @@ class Fit:
         self._own: list[str] = []  # which the next of ours makes superfluous; on rank 0
         self._newest: str | None = None  # of ours, from this fit
         self._due: str | None = None
-        self._is_between_steps = self._has_trained = self._has_ended = self._is_requested = False
+        self._is_between_steps = self._has_trained = self._has_ended = False
+        self._is_requested = False  # the save in flight, by a stop, the clock or the fit's end
         self._validated: int | None = None  # batches, while a stop may save among them
 
     def checkpoint_to_load(self, lightnings: Any) -> Any:
@@ -118,8 +119,8 @@ class Fit:
     def loaded(self, path: Any, checkpoint: dict[str, Any]) -> None:
         if not path or self.output is None:
             return
-        # SLURM's checkpoint is from any moment, and stays Lightning's affair.
         entry = checkpoint.get(outputs.KEY, {})
+        # SLURM's checkpoint is from any moment, and stays Lightning's affair.
         if (self.chosen and not _is_slurms(path)) or entry.get("requested"):
             self._entry = entry
         step = checkpoint.get("global_step", 0)
@@ -284,7 +285,7 @@ class Fit:
     def _free_name(self, output: Output) -> str:
         stem = os.path.join(output.folder, outputs.OWN_NAME.format(self.trainer.global_step))
         suffixes = (f"-v{number}" if number else "" for number in itertools.count())
-        names = (stem + suffix + output.saver.FILE_EXTENSION for suffix in suffixes)
+        names = (f"{stem}{suffix}{output.saver.FILE_EXTENSION}" for suffix in suffixes)
         return next(
             n for n in names if _identity(n) in self._own or not os.path.lexists(_identity(n))
         )
