@@ -57,9 +57,7 @@ class Soak:
         self.wait_while_running(lambda: self.job.steps[self.seen :], "the start")
         if is_new:
             self.start_seconds = self.job.steps[0].time - self.job.began
-        # The launcher rightly gives up on a trainer that is killed again before any new checkpoint.
-        if self.seen or not self.newest:
-            self.wait_while_running(lambda: self.saved_steps()[-1:] > [self.newest], "training")
+        self.wait_while_running(self.saved_steps, "the first save")
         time.sleep(self.random.uniform(0, 0.3))
         if self.random.random() < 0.4:
             before = set(self.out.glob(".suresave-*"))

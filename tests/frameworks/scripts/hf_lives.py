@@ -187,6 +187,18 @@ def early_stopping(folder):
     lives(folder, (5,), (), (), scores={2: 1}, parts=parts, **BEST | {"save_steps": 2})
 
 
+def time_limit(folder):
+    """A callback ends the first life, at a step that is also evaluated."""
+
+    class Limit(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_training_stop |= state.global_step == 6
+
+    options = {"eval_strategy": "steps", "eval_steps": 2}
+    life(folder, parts={"callbacks": [Limit()]}, **options)
+    scenes.report(second=life(folder, (7,), **options))
+
+
 def only_the_model(folder):
     lives(folder, (4,), (), (), save_only_model=True)
     life("weights", (6, KILL), save_only_model=True)
@@ -303,7 +315,9 @@ def fsdp(folder):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     adapters = (f"suresave.frameworks.{name}" for name in ("torch", "transformers", "deepspeed"))
-    for name in ("deepspeed", "suresave.integrations.installation", *adapters):
-        importlib.import_module(name)  # spares each life the time
+    # What each life would take long to import.
+    for name in ("deepspeed", "suresave.integrations.installation", "suresave.saving", *adapters):
+        importlib.import_module(name)
+    model_of().save_pretrained("first")
     gc.freeze()
     scenes.play(globals())

@@ -1,4 +1,4 @@
-"""Which checkpoint one call of Hugging Face's `Trainer.train` goes on from, and what it tells."""
+"""Which checkpoint a call of `Trainer.train` goes on from, and what is noted in it for that."""
 
 import os
 import sys
@@ -32,6 +32,7 @@ class Note:
     call: int = 0  # how many calls of train() for this folder the script had made before
     is_extra: bool = False  # the Trainer would not have saved this step
     has_epoch_ended: bool = False  # its on_epoch_end came before the save
+    has_stopped_early: bool = False  # by an evaluation. A run that a time limit has ended goes on
     owes_evaluation: bool = False  # a stop cut it short
     owes_save: bool = False  # which was to follow that evaluation
 
@@ -53,7 +54,7 @@ class Stored:
 
     @property
     def note(self) -> Note | None:
-        if not isinstance(found := self._control("attributes").get(NOTE), dict):
+        if not isinstance(found := self._of("TrainerControl", "attributes").get(NOTE), dict):
             return None
         return Note(**{each.name: found[each.name] for each in fields(Note) if each.name in found})
 
@@ -67,25 +68,23 @@ class Stored:
             is_extended = args.max_steps > self.state.get("max_steps", 0)
         else:
             is_extended = args.num_train_epochs > self.state.get("num_train_epochs", 0)
-        return self.has_stopped_early or (self._is_last and not is_extended)
-
-    @property
-    def _is_last(self) -> bool:
-        return self.state.get("global_step", 0) >= self.state.get("max_steps", 1)
+        is_last = self.state.get("global_step", 0) >= self.state.get("max_steps", 1)
+        return self.has_stopped_early or (is_last and not is_extended)
 
     @property
     def has_stopped_early(self) -> bool:
-        """By a metric. A run that a time limit or enable_jit_checkpoint has ended is to go on."""
-        last = (self.state.get("log_history") or [{}])[-1]
-        is_evaluated = last.get("step") == self.state.get("global_step") and any(
-            key.startswith("eval_") for key in last
+        """Without a note, only the Trainer's own early stopping shows."""
+        if self.note:
+            return self.note.has_stopped_early
+        count = self._of("EarlyStoppingCallback", "attributes").get(
+            "early_stopping_patience_counter"
         )
-        is_ended = bool(self._control("args").get("should_training_stop"))
-        return is_ended and is_evaluated and not self._is_last
+        patience = self._of("EarlyStoppingCallback", "args").get("early_stopping_patience")
+        return bool(count and patience and count >= patience)
 
-    def _control(self, part: str) -> dict[str, Any]:
+    def _of(self, callback: str, part: str) -> dict[str, Any]:
         found: Any = self.state
-        for key in ("stateful_callbacks", "TrainerControl", part):
+        for key in ("stateful_callbacks", callback, part):
             found = found.get(key) if isinstance(found, dict) else None
         return found if isinstance(found, dict) else {}
 
@@ -137,7 +136,7 @@ def load_weights(
     warn = trainer._issue_warnings_after_load
 
     def load_the_rest(result: Any) -> None:
-        model = private.unwrapped(trainer.model)
+        model: Any = private.unwrapped(trainer.model)
         is_pretrained = isinstance(model, sys.modules["transformers"].PreTrainedModel)
         if is_pretrained and result.missing_keys and result.unexpected_keys:
             copy, found = type(model).from_pretrained(path, dtype="auto", output_loading_info=True)

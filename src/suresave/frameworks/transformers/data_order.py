@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from suresave.protection.hf_checkpoints import NOTE
+from suresave.frameworks.transformers.checkpoints import NOTE
 from suresave.protection.pretrained_saves import replaced
 from suresave.tensors import random_state
 

@@ -13,7 +13,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,9 +20,10 @@ import torch
 
 from suresave import events
 from suresave.formats.layouts import TRAINER
-from suresave.protection import hf_checkpoints, stopping
-from suresave.protection.hf_checkpoints import Note, Stored
-from suresave.protection.hf_data_order import DataOrder
+from suresave.frameworks.transformers import checkpoints
+from suresave.frameworks.transformers.checkpoints import Note, Stored
+from suresave.frameworks.transformers.data_order import DataOrder
+from suresave.protection import stopping
 from suresave.protection.hooking import Call
 from suresave.protection.pretrained_saves import replaced
 from suresave.protection.protected_run import Run
@@ -45,7 +45,7 @@ def train(run: Run, call: Call, after_step_names: list[str]) -> Any:
     trainer, trial, asked = call["self"], call["trial"], call["resume_from_checkpoint"]
     earlier, start = _calls[key := os.path.realpath(trainer.args.output_dir)], asked
     if run.settings.resume and trial is None:
-        start = hf_checkpoints.choose(run, trainer, asked, earlier)
+        start = checkpoints.choose(run, trainer, asked, earlier)
     managers = [getattr(each, "jit_manager", None) for each in trainer.callback_handler.callbacks]
     can_save = any(managers) or trainer.args.save_strategy != "no"
     known = {"trial": trial, "ignore_keys_for_eval": call["ignore_keys_for_eval"]}
@@ -56,7 +56,7 @@ def train(run: Run, call: Call, after_step_names: list[str]) -> Any:
                 if loop.can_stop:
                     _take_over_jit(manager)
             training = Training(run, trainer, loop, dict.fromkeys(after_step_names) | known)
-            with training.installed(earlier, start, can_save=can_save, is_asked=bool(asked)):
+            with training.installed(earlier, start, can_save=can_save):
                 return call.proceed(resume_from_checkpoint=start)
     except KeyboardInterrupt:  # a notebook's cell that is run again goes on
         _calls[key] -= trial is None
@@ -69,10 +69,10 @@ def on_event(run: Run, call: Call) -> Any:
     if call["event"] == "on_train_begin" and run.settings.resume and not call["state"].global_step:
         if training is None:
             folder = os.fspath(call["args"].output_dir)
-            hf_checkpoints.refuse_to_start_over(folder, "a Trainer with a training loop of its own")
+            checkpoints.refuse_to_start_over(folder, "a Trainer with a training loop of its own")
         elif training.is_trial:
             folder = os.path.dirname(training.path)
-            hf_checkpoints.refuse_to_start_over(folder, "a hyperparameter search")
+            checkpoints.refuse_to_start_over(folder, "a hyperparameter search")
     return training.on_event(call) if training else call.proceed()
 
 
@@ -99,7 +99,7 @@ class Training:
         self._whole_step: int | None = None  # the latest with the optimizer's state
         self._extra_steps: set[int] = set()
         self._is_finished = False
-        self._may_cut = False
+        self._can_save = self._may_cut = False
         self._stop_since: float | None = None
 
     @property
@@ -118,9 +118,9 @@ class Training:
         return self._run.settings.resume or is_ours
 
     @contextmanager
-    def installed(self, call: int, start: Any, *, can_save: bool, is_asked: bool) -> Iterator[None]:
+    def installed(self, call: int, start: Any, *, can_save: bool) -> Iterator[None]:
         trainer, self.note.call = self.trainer, call
-        settings, self._is_asked = self._run.settings, is_asked
+        settings = self._run.settings
         self._can_save = can_save and bool(self._loop.can_stop or settings.every or settings.resume)
         module = sys.modules["transformers.trainer"]
         if start is True and os.path.isdir(trainer.args.output_dir):
@@ -140,7 +140,7 @@ class Training:
         with ExitStack() as stack:
             if self._start:
                 hooks |= {"_load_rng_state": lambda *_: None, "_evaluate": _unless_on_start}
-                hooks["_load_from_checkpoint"] = partial(hf_checkpoints.load_weights, trainer)
+                hooks["_load_from_checkpoint"] = partial(checkpoints.load_weights, trainer)
                 skip = partial(self._order.skip, module.skip_first_batches)
                 stack.enter_context(replaced(module, "skip_first_batches", skip))
                 module.logger.addFilter(self._is_true)
@@ -175,7 +175,10 @@ class Training:
         if event in ("on_step_end", "on_epoch_end"):
             self.note.has_epoch_ended = event == "on_epoch_end"
         elif event == "on_evaluate":  # callbacks have seen a result, so it cannot be repeated
-            self._may_cut = False
+            self._may_cut, was_ending = False, call["control"].should_training_stop
+            control = call.proceed()
+            self.note.has_stopped_early |= control.should_training_stop and not was_ending
+            return control
         elif event == "on_prediction_step" and self._may_cut and self._is_out_of_time():
             raise _EvaluationCut
         return call.proceed()
@@ -276,21 +279,19 @@ class Training:
     def _take_up(self, start: Stored) -> None:
         """Does what the unbroken run did between that save and its next step."""
         trainer, args, state = self.trainer, self.trainer.args, self.trainer.state
-        by_epoch = "epoch" in (
-            args.save_strategy,
-            args.save_strategy == "best" and args.eval_strategy,
+        saves_by = args.eval_strategy if args.save_strategy == "best" else args.save_strategy
+        note = start.note or Note(has_epoch_ended=saves_by == "epoch")
+        is_over = start.has_stopped_early and self._run.settings.resume
+        self.note = Note(
+            self.note.call, has_epoch_ended=note.has_epoch_ended, has_stopped_early=is_over
         )
-        note = start.note or Note(has_epoch_ended=by_epoch)
-        self.note = replace(Note(), call=self.note.call, has_epoch_ended=note.has_epoch_ended)
         step, is_at_boundary = state.global_step, float(state.epoch or 0).is_integer()
         if os.path.realpath(start.path) == os.path.realpath(self.path):
             self._saved_step = self._whole_step = step
             self._extra_steps = {step} if note.is_extra else set()
         _prepare_loaders(trainer)
         self._order.load(self._load_random_state, start.path)
-        if self._run.settings.resume:
-            is_over = start.has_stopped_early and not self._is_asked
-            trainer.control.should_training_stop = is_over or step >= state.max_steps
+        trainer.control.should_training_stop = is_over or step >= state.max_steps
         if note.owes_evaluation:
             trainer.control.should_evaluate, trainer.control.should_save = True, note.owes_save
             self._repeat_after_step()

@@ -10,7 +10,7 @@ SCENES = {
     "current": (
         "stops by_epoch random_data stock_resume long_evaluation clock only_the_best "
         "early_stopping only_the_model subclass no_saves jit adapter experts requests stages "
-        "own_loop two_ranks zero fsdp"
+        "time_limit own_loop two_ranks zero fsdp"
     ),
     "previous": "stops only_the_best",
 }
@@ -102,6 +102,10 @@ def test_a_run_that_saves_only_its_best_keeps_that_and_its_last(played, environm
 
 def test_early_stopping_keeps_its_count_and_stays_stopped(played):
     assert course(played("early_stopping")) == [(143, [1, 2, 3, 4, 5]), (0, [6]), (0, [])]
+
+
+def test_a_run_that_a_time_limit_has_ended_goes_on(played):
+    assert played("time_limit")["second"]["steps"] == [7]
 
 
 def test_with_save_only_model_a_stop_saves_all_and_a_kill_is_not_resumed(played):

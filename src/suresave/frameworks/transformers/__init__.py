@@ -1,5 +1,5 @@
 """Hugging Face's Trainer: `checkpoint-N` appears whole, and only then is an older one deleted.
-And a model's `save_pretrained`. Stopping and resuming are in `protection/hf_training.py`.
+And a model's `save_pretrained`. Stopping and resuming are in `train_call.py`.
 """
 
 import dataclasses
@@ -22,12 +22,12 @@ from suresave.formats import keypaths
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.layouts import TRAINER, TRAINER_MARK
 from suresave.frameworks import Adapter, Hook
+from suresave.frameworks.transformers import train_call
 from suresave.policy import rehearsal, retention
 from suresave.policy.rehearsal import Files
 from suresave.protection import (
     auto_resume,
     folder_saves,
-    hf_training,
     hooking,
     pretrained_saves,
     small_files,
@@ -74,7 +74,7 @@ def _training_hook(trainer: Any) -> Hook:
     hooking.find(trainer, "_evaluate", "skip_scheduler")
     after_step = hooking.find(trainer, "_maybe_log_save_evaluate", "model", "trial")
     _, *names = after_step.signature.parameters
-    return train, partial(hf_training.train, after_step_names=names)
+    return train, partial(train_call.train, after_step_names=names)
 
 
 def _patch_utilities(module: ModuleType, run: Run) -> list[Hook]:
@@ -194,7 +194,7 @@ def _rotate(run: Run, call: Call) -> None:
 def _sort(run: Run, call: Call) -> list[str]:
     """The Trainer goes by clocks or by step numbers, and either can put the newest first."""
     found, trainer = list(call.proceed()), call.get("self")
-    spared = {*hf_training.spared(), *auto_resume.passed_over.difference(_written)}
+    spared = {*train_call.spared(), *auto_resume.passed_over.difference(_written)}
     found = [path for path in found if os.path.abspath(path) not in spared]
     best = trainer.state.best_model_checkpoint if trainer else call["best_model_checkpoint"]
     own = {path: len(found) + at for at, path in enumerate(_written)}
@@ -232,13 +232,13 @@ def _save_model(run: Run, call: Call) -> Any:
 
 def _save_state(run: Run, call: Call) -> Any:
     _name_the_best(run, call["self"])
-    hf_training.add_note(call["self"])
+    train_call.add_note(call["self"])
     return small_files.patiently(run, os.fspath(call["json_path"]), call.proceed)
 
 
 def _on_event(run: Run, call: Call) -> Any:
     _rehearse_on(run, call["event"], call["self"], call["args"], call["state"])
-    return hf_training.on_event(run, call)
+    return train_call.on_event(run, call)
 
 
 def _rehearse_on(run: Run, event: str, handler: Any, args: Any, state: Any) -> None:
