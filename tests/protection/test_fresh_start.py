@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import suresave
+import suresave.frameworks.torch
 from suresave import events
 from suresave.integrations import installation
 from suresave.protection import file_saves, handles, run_log  # noqa: F401  (once, for all forks)
@@ -151,42 +152,6 @@ def test_each_way_of_saving_is_stopped_and_each_way_of_loading_counts(launch, na
     assert not launch.is_stopped(2, resume)
     assert "zero" not in launch.said
     assert idioms.value_in(launch.folder, name) == 6
-
-
-def _safetensors():
-    library = pytest.importorskip("safetensors.torch")
-    save = lambda: library.save_file(state(1)["model"], "run.safetensors")  # noqa: E731
-    return save, lambda: library.load_file("run.safetensors")
-
-
-def _dcp():
-    dcp = pytest.importorskip("torch.distributed.checkpoint")
-    pytest.importorskip("torch.distributed.checkpoint.state_dict")
-    return (
-        lambda: dcp.save(state(1), checkpoint_id="out"),
-        lambda: dcp.load(state(1), checkpoint_id="out"),
-    )
-
-
-def _pretrained():
-    library = pytest.importorskip("transformers")
-    config = library.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=8, n_positions=4)
-    model = library.GPT2Model(config)
-    return lambda: model.save_pretrained("out"), lambda: type(model).from_pretrained("out")
-
-
-def _suresave():
-    return lambda: suresave.save(state(1), "a.pt"), lambda: suresave.load("a.pt")
-
-
-@slow
-@pytest.mark.parametrize("library", [_safetensors, _dcp, _pretrained, _suresave])
-def test_libraries(launch, library):
-    save, load = library()
-    assert not launch.is_stopped(0, save)
-    assert launch.is_stopped(1, save)
-    assert not launch.is_stopped(2, then(load, save))
-    assert "zero" not in launch.said
 
 
 @slow
@@ -335,3 +300,39 @@ def test_all_ranks_end_and_the_launcher_does_not_try_again(tmp_path):
     assert result.returncode == 1
     assert result.stderr.count("has begun from zero, and is stopped") == 1
     assert torch.load(tmp_path / "last.pt")["is_first"]
+
+
+# Last, as each fork after their imports is slower.
+def _safetensors():
+    library = pytest.importorskip("safetensors.torch")
+    save = lambda: library.save_file(state(1)["model"], "run.safetensors")  # noqa: E731
+    return save, lambda: library.load_file("run.safetensors")
+
+
+def _dcp():
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    return (
+        lambda: dcp.save(state(1), checkpoint_id="out"),
+        lambda: dcp.load(state(1), checkpoint_id="out"),
+    )
+
+
+def _pretrained():
+    library = pytest.importorskip("transformers")
+    config = library.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=8, n_positions=4)
+    model = library.GPT2Model(config)
+    return lambda: model.save_pretrained("out"), lambda: type(model).from_pretrained("out")
+
+
+def _suresave():
+    return lambda: suresave.save(state(1), "a.pt"), lambda: suresave.load("a.pt")
+
+
+@slow
+@pytest.mark.parametrize("library", [_safetensors, _dcp, _pretrained, _suresave])
+def test_libraries(launch, library):
+    save, load = library()
+    assert not launch.is_stopped(0, save)
+    assert launch.is_stopped(1, save)
+    assert not launch.is_stopped(2, then(load, save))
+    assert "zero" not in launch.said
