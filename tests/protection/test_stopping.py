@@ -208,6 +208,18 @@ class TestASaveInFlight:
         dcp.load(loaded := {"a": torch.zeros(9)}, checkpoint_id="out")
         assert loaded["a"].sum() == 9
 
+    def test_a_pause_for_room_goes_on_through_the_scripts_own_sigusr1(self, small_disk):
+        filler = rigs.fill(disk := small_disk(9))
+
+        def program():
+            signal.signal(USR1, lambda *_: filler.unlink())
+            torch.save(torch.ones(1_000_000), disk / "model.pt")
+
+        child = start(program)
+        rigs.wait_until(lambda: said("paused"))
+        os.kill(child.pid, USR1)
+        assert (status_of(child), len(said("unpaused"))) == (0, 1)
+
     def test_a_pause_for_room_ends(self, small_disk):
         path = small_disk(2) / "model.pt"
         child = start(lambda: torch.save(torch.ones(1_000_000), path))

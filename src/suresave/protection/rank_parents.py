@@ -59,7 +59,8 @@ def _join(run: Run, call: Call) -> Any:
         return _waiting_at_a_signal(run, call)
     except sys.modules["torch.multiprocessing.spawn"].ProcessExitedException:
         for stopped in run.log.of_kind("stopped"):
-            if stopped["pid"] in call["self"].pids():
+            is_of_a_loop = "was_told_here" in stopped  # and not of a Checkpointer
+            if is_of_a_loop and stopped["pid"] in call["self"].pids():
                 raise SystemExit(128 + stopped["signal"]) from None
         raise
 

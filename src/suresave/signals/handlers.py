@@ -36,6 +36,8 @@ _is_catching = False
 
 def take_over(ours: Handler, changed: Callable[[], None]) -> None:
     """On the main thread. `changed` is called whenever the program has set a handler."""
+    if _signal.signal is not _stock_set:
+        return
 
     @functools.wraps(_stock_get)
     def get(number: int, /) -> Any:
@@ -58,12 +60,11 @@ def take_over(ours: Handler, changed: Callable[[], None]) -> None:
             changed()
         return previous
 
-    if _signal.signal is _stock_set:
-        _signal.signal, _signal.getsignal = set_, get
-        for number in NUMBERS:
-            # Unless native code has a handler of which Python does not know, as faulthandler's.
-            if callable(found := get(number)) or _get_action(number) == _DEFAULT:
-                set_(number, _signal.SIG_DFL if found is None else found)
+    _signal.signal, _signal.getsignal = set_, get
+    for number in NUMBERS:
+        # Unless native code has a handler of which Python does not know, as faulthandler's.
+        if callable(found := get(number)) or _get_action(number) == _DEFAULT:
+            set_(number, _signal.SIG_DFL if found is None else found)
 
 
 def of_the_program(number: int) -> Handler | None:
