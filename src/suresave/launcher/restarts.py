@@ -57,6 +57,11 @@ class Attempt:
     saw_torch: bool
 
     def ending(self, grace: float, largest_save_bytes: int) -> Ending:
+        if any(entry["kind"] == "from-zero" for entry in self.entries):
+            from suresave.diagnosis.recurrence import Failure
+
+            # Also where a shell or a web UI in between has made a success of it.
+            return Ending(self.status or 1, failure=Failure("it had begun from zero", "lasting"))
         if not self.status:
             # A script's own handler may end it so. It may also have outlived a Ctrl+C long ago.
             was_stopped = self.launchers_signal == signal.SIGTERM or self.stopped
@@ -87,14 +92,11 @@ class Attempt:
         # Not before a failure, as they take long to import.
         from suresave.diagnosis.recurrence import (
             LOST_PROCESS,
-            Failure,
             of_cause,
             of_exit,
             of_traceback,
         )
 
-        if any(entry["kind"] == "from-zero" for entry in self.entries):
-            return Failure("it had begun from zero", "lasting")
         last = self._last_entries(grace)
         crashes = [e for e in last if e["kind"] == "crashed" and "traceback" in e]
         # A helper's error is its parent's to judge.

@@ -3,6 +3,7 @@
 It changes nothing on the disk, and runs no code from a file.
 """
 
+import glob
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from suresave.formats import layouts, recognition
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.dcp_metadata import Shard
 from suresave.formats.labels import NewerRelease
-from suresave.formats.pickle_nodes import by_name
+from suresave.formats.pickle_nodes import Node, by_name
 from suresave.repair import finite_values
 from suresave.repair.candidates import candidates_among, candidates_in, is_note
 from suresave.repair.checksums import Stages, no_progress
@@ -39,6 +40,7 @@ __all__ = [
     "candidates_in",
     "choose",
     "lacks_for_lightning",
+    "lightning_contents",
 ]
 
 Shapes = dict[str, tuple[int, ...]]
@@ -47,6 +49,8 @@ Shapes = dict[str, tuple[int, ...]]
 _PRELUDE = re.compile(
     rf"\w*config\.json|README\.md|{layouts.TRAINER_MARK}|{re.escape(temporary_files.PREFIX)}.*\.tmp"
 )
+# Of Lightning's sharded checkpoints: FSDP's, and DeepSpeed's.
+_MAIN_FILES = "meta.pt", "checkpoint/*mp_rank_00_model_states.pt"
 _MOST_NAMED = 3
 _MOST_REASONS = 5
 
@@ -132,11 +136,18 @@ def choose(
 
 def lacks_for_lightning(path: str) -> str | None:
     """It refuses to resume from what it has saved with `save_weights_only`."""
-    with suppress(OSError), open_scan(path, direct=False) as scan:
-        top = by_name(scan.pickle.root) if scan.pickle else {}
-        if "pytorch-lightning_version" in top and "lr_schedulers" not in top:
-            return "It holds only the weights, and no optimizer state."
+    top = lightning_contents(path)
+    if "pytorch-lightning_version" in top and "lr_schedulers" not in top:
+        return "It holds only the weights, and no optimizer state."
     return None
+
+
+def lightning_contents(path: str) -> dict[str, Node]:
+    """The top level of such a checkpoint, without running any of it. Empty if unreadable."""
+    inner = (file for name in _MAIN_FILES for file in glob.glob(f"{glob.escape(path)}/{name}"))
+    with suppress(OSError), open_scan(next(inner, path), direct=False) as scan:
+        return by_name(scan.pickle.root) if scan.pickle else {}
+    return {}
 
 
 def rejection_on_record(checkpoint: Checkpoint) -> Rejection | None:

@@ -89,7 +89,7 @@ class Fit:
             os.path.dirname(found.paths[0]) if found.paths else output.folder,
             candidates=lambda: _in_order([*found.paths, *filter(output.is_of_this_fit, slurms)]),
             shapes=self._shapes,
-            lacks=_lacks,
+            lacks=resume_choice.lacks_for_lightning,
         )
         if chosen:
             # Only rank 0's logger knows the version, and ranks must agree on their best.
@@ -346,7 +346,7 @@ def _in_order(paths: list[str]) -> list[Checkpoint]:
     """Of one step's files only the last knows what each ModelCheckpoint has made of that step."""
 
     def lateness(each: Checkpoint) -> tuple[bool, int, float]:
-        top = outputs.contents(each.path)
+        top = resume_choice.lightning_contents(each.path)
         epoch = top.get("epoch")
         time = os.path.getmtime(each.path)
         return "lr_schedulers" in top, epoch if isinstance(epoch, int) else 0, time
@@ -356,13 +356,6 @@ def _in_order(paths: list[str]) -> list[Checkpoint]:
     return [
         each for files in steps for each in (sorted(files, key=lateness) if files[1:] else files)
     ]
-
-
-def _lacks(path: str) -> str | None:
-    top = outputs.contents(path)
-    if top and "lr_schedulers" not in top:
-        return "It holds only the weights, and no optimizer state."
-    return None
 
 
 def _wait_for_plugin(plugin: Any) -> None:

@@ -6,14 +6,13 @@ import multiprocessing
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from suresave import events
 from suresave.formats.pickle_nodes import Node, by_name
-from suresave.repair.file_scan import open_scan
+from suresave.repair.resume_choice import lightning_contents
 from suresave.storage import folders, targets
 
 KEY = "suresave"  # of our entry in a checkpoint
@@ -21,8 +20,6 @@ KEY = "suresave"  # of our entry in a checkpoint
 OWN_NAME = "last-suresave-step={}"
 _OWN_NAME = re.compile(OWN_NAME.format(r"(\d+)(-v\d+)?\."))
 _NUMBERED = re.compile(r"version_(\d+)")
-# Of a sharded checkpoint: FSDP's, and DeepSpeed's.
-_MAIN_FILES = "meta.pt", "checkpoint/*mp_rank_00_model_states.pt"
 
 
 def local_path(path: object) -> str | None:
@@ -46,14 +43,6 @@ def step_of_own(path: str) -> int | None:
     """None if it is not a checkpoint that suresave asked for."""
     match = _OWN_NAME.match(os.path.basename(path))
     return int(match[1]) if match else None
-
-
-def contents(path: str) -> dict[str, Node]:
-    """Its top level, without running any of it. Empty if that cannot be read."""
-    inner = (file for name in _MAIN_FILES for file in glob.glob(f"{glob.escape(path)}/{name}"))
-    with suppress(OSError), open_scan(next(inner, path), direct=False) as scan:
-        return by_name(scan.pickle.root) if scan.pickle else {}
-    return {}
 
 
 @dataclass(frozen=True)
@@ -111,7 +100,7 @@ class Output:
         return [path for path in paths if self.is_of_this_fit(path)]
 
     def is_of_this_fit(self, path: str) -> bool:
-        return self._fit_of(contents(path)) == self.number
+        return self._fit_of(lightning_contents(path)) == self.number
 
     def folders_in(self, version: str | None) -> list[str]:
         return [self._moved(saver, version) for saver in self._savers]
@@ -123,7 +112,7 @@ class Output:
 
     def _fits_in(self, version: str | None) -> dict[str, int | None]:
         paths = sorted({p for s in self._savers for p in _files_of(s, self._moved(s, version))})
-        fits = {path: self._fit_of(top) for path in paths if (top := contents(path))}
+        fits = {path: self._fit_of(top) for path in paths if (top := lightning_contents(path))}
         latest = max(filter(None, fits.values()), default=0)
         return dict.fromkeys(paths, latest) | fits  # a damaged file is taken for the latest fit's
 
