@@ -13,7 +13,7 @@ from tests import rigs
 pytestmark = [rigs.linux_only, pytest.mark.slow]
 
 TRAINER = """
-    import ctypes, itertools, os, signal, sys, time, torch, torch.distributed as dist
+    import ctypes, itertools, os, suresave, sys, time, torch, torch.distributed as dist
     from suresave.integrations import installation
     from suresave.protection import stopping
 
@@ -45,6 +45,14 @@ TRAINER = """
 
     if "spawn" in sys.argv:
         torch.multiprocessing.start_processes(train, (2,), 2, start_method="fork")
+    elif "checkpointer" in sys.argv:
+        dist.init_process_group("gloo")
+        state = {"model": torch.nn.LayerNorm(1)}
+        with suresave.Checkpointer("out", state, every=10**9) as checkpoints:
+            for step in itertools.count(1):
+                dist.barrier(), checkpoints.step(step)
+                if step == 2 and dist.get_rank() == 0:
+                    ready()
     elif "unknown" in sys.argv:
         torch.save(Slow(), "G_1.pt"), torch.save(1, "D_1.pt"), time.sleep(999)
     else:
@@ -104,6 +112,13 @@ def test_all_ranks_save_one_step_and_nothing_goes_on(command, name, whom, ranks,
     assert steps == steps[:1] * ranks != []
     assert result.stderr.count(f"{name}: the run saves at the end of this step") == 1
     assert result.stderr.count("and the run ends here") == 1
+
+
+def test_sigusr1_reaches_a_checkpointer_while_torchruns_store_is_there(tmp_path):
+    with running(tmp_path, "--", *TORCHRUN, "train.py", "checkpointer") as (launcher, _):
+        launcher.send_signal(signal.SIGUSR1)
+        result = rigs.finish(launcher)
+    assert (result.returncode, len(list(tmp_path.glob("out/step-*.pt")))) == (138, 1), result.stderr
 
 
 def test_another_trainer_behind_a_shell_finishes_its_save_and_is_then_ended(tmp_path):

@@ -17,7 +17,7 @@ import psutil
 from suresave.protection import hooking
 from suresave.protection.hooking import Call
 from suresave.protection.protected_run import Run
-from suresave.signals import stop_requests
+from suresave.signals import handlers, stop_requests
 from suresave.signals.stop_requests import SAME_REQUEST_SECONDS
 
 _POLL_SECONDS = 0.05
@@ -29,7 +29,7 @@ _earlier_stops = 0
 def patch_agent(module: ModuleType, run: Run) -> list[Any]:
     agent = module.SimpleElasticAgent
     return [
-        (hooking.find(agent, "run", "self"), _waiting_at_a_signal),
+        (hooking.find(agent, "run", "self"), _run_agent),
         (hooking.find(agent, "_restart_workers", "self"), _restart),
     ]
 
@@ -38,9 +38,28 @@ def patch_spawn(module: ModuleType, run: Run) -> list[Any]:
     return [(hooking.find(module.ProcessContext, "join", "self"), _join)]
 
 
-def _waiting_at_a_signal(run: Run, call: Call) -> Any:
-    with stop_requests.doing_first(partial(_wait_for_ranks, run)):
+def _run_agent(run: Run, call: Call) -> Any:
+    def wait_and_pass_on(number: int) -> bool:
+        if not _wait_for_ranks(run, number):
+            return False
+        if handlers.of_the_program(number) is None:
+            _outlive_the_ranks(number)
+        return True
+
+    with stop_requests.doing_first(wait_and_pass_on):
         return call.proceed()
+
+
+def _outlive_the_ranks(number: int) -> None:
+    """The agent is about to die of a signal that it does not pass on, and the store with it."""
+    ranks = psutil.Process().children()
+    for rank in ranks:
+        with suppress(psutil.Error):
+            rank.send_signal(number)
+    for rank in ranks:
+        with suppress(psutil.Error):
+            while rank.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_POLL_SECONDS)
 
 
 def _restart(run: Run, call: Call) -> Any:
@@ -56,7 +75,8 @@ def _restart(run: Run, call: Call) -> Any:
 
 def _join(run: Run, call: Call) -> Any:
     try:
-        return _waiting_at_a_signal(run, call)
+        with stop_requests.doing_first(partial(_wait_for_ranks, run)):
+            return call.proceed()
     except sys.modules["torch.multiprocessing.spawn"].ProcessExitedException:
         for stopped in run.log.of_kind("stopped"):
             is_of_a_loop = "was_told_here" in stopped  # and not of a Checkpointer
