@@ -50,7 +50,7 @@ def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
         caller = None if is_compiling() else sys._getframe().f_back
         module = str(caller.f_globals.get("__name__")) if caller else ""
         # How a tensor is pickled, which is very frequent, and our own use: no checkpoints.
-        if module == "torch.storage" or module.startswith("suresave."):
+        if module == "torch.storage" or hooking.is_ours(caller):
             return stock(*args, **kwargs)
         return untraced(bind_and_save)(args, kwargs, module)
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
@@ -171,6 +171,12 @@ def _rebind(replacements: Mapping[int, object]) -> None:
             for field, value in list(vars(kind).items()):
                 if (key := id(getattr(value, "__func__", value))) in replacements:
                     setattr(kind, field, staticmethod(replacements[key]))  # type: ignore[arg-type]
+
+
+def is_ours(caller: FrameType | None) -> bool:
+    """Our own calls get the stock function. A module says if it only passes on a trainer's."""
+    names = caller.f_globals if caller else {}
+    return str(names.get("__name__")).startswith("suresave.") and "CALLS_FOR_TRAINER" not in names
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -141,7 +141,7 @@ def _is_in_worker() -> bool:
 def _is_trainers_load(frame: FrameType) -> bool:
     """Others open files with the same two, and `suresave.load` does its own checks."""
     is_load = frame.f_code.co_name == "load" and _module_of(frame) == "torch.serialization"
-    return is_load and not _module_of(frame.f_back).startswith("suresave.")
+    return is_load and not hooking.is_ours(frame.f_back)
 
 
 def _module_of(frame: FrameType | None) -> str:

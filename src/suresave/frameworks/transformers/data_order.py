@@ -17,6 +17,8 @@ from suresave.tensors import random_state
 
 State = dict[str, Any]
 
+CALLS_FOR_TRAINER = True  # so its torch.save is protected, and its torch.load checked
+
 
 class DataOrder:
     def __init__(self) -> None:
