@@ -72,7 +72,6 @@ def torchrun(*options):
     )
 
 
-@pytest.mark.slow
 def test_killed_trainer_starts_again_once_its_orphans_are_gone(tmp_path):
     source = """
         import psutil
