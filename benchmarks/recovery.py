@@ -7,6 +7,7 @@ than without the fault a step is reached that was never trained before.
 """
 
 import os
+import shutil
 import signal
 import statistics
 import sys
@@ -29,9 +30,7 @@ def lost_seconds(
     harness.clear(home)
     arguments = [home / "out", "--steps", 10**6, "--save-steps", save_steps]
     arguments += ["--resume"] if flags is None else []
-    # The first checkpoint is made without pauses, as the time until then is not measured.
-    first = Job(home, [*arguments, "--steps", save_steps], None)
-    check(first.wait() == 0, "the first run failed")
+    shutil.copytree(home.with_name("first") / "out", home / "out")
     arguments += ["--step-seconds", pause]
     jobs = [job := Job(home, arguments, flags)]
     try:
@@ -81,7 +80,12 @@ def main() -> None:
     harness.describe_machine()
     print(f"A save every {args.save_steps} steps, and a pause of {args.step_seconds} s in each")
     facts: dict = defaultdict(list)
-    home = (args.dir / "recovery").resolve()
+    home = (args.dir / "recovery" / "run").resolve()
+    harness.clear(first := home.with_name("first"))  # for the checkpoint that all begin from
+    job = Job(
+        first, [first / "out", "--steps", args.save_steps, "--save-steps", args.save_steps], None
+    )
+    check(job.wait() == 0, "the first run failed")
     measure = partial(lost_seconds, home, args.save_steps, args.step_seconds, facts)
     for title, number in (("one preemption", signal.SIGTERM), ("one kill", signal.SIGKILL)):
         peers = {
