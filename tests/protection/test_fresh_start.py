@@ -275,6 +275,7 @@ def test_in_doubt_it_warns(launch):
 
 
 @slow
+@rigs.posix_only
 def test_all_ranks_end_and_the_launcher_does_not_try_again(tmp_path):
     script = rigs.write_script(
         tmp_path,
