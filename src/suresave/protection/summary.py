@@ -16,6 +16,7 @@ from suresave.storage import failed_saves, folder_transaction, folders
 IN_MEMORY = "it went to a BytesIO, whose way to the disk suresave cannot see"
 
 _ATTEMPTS = frozenset({"saved", "failed", "paused", "unprotected", "buffered", "staging"})
+_ATTEMPTS |= {"from-zero", "stopped"}
 _OUT_OF_REACH = "in a Python that ignores PYTHONPATH, which `suresave enable --python PATH` reaches"
 _NOTHING_SAVED = (
     "The run may have ended before its first save, or saved in a way that suresave does not know, "

@@ -118,7 +118,8 @@ def ending(history: History) -> str:
     if outcome == "finished":
         return text
     refusal = history.last.get("not-restarted")
-    return f"{text}: {_failure(ended)}" + (f"; {describe(refusal)}" if refusal else "")
+    why = _PLAIN["from-zero"] if "from-zero" in history.last else _failure(ended)
+    return f"{text}: {why}" + (f"; {describe(refusal)}" if refusal else "")
 
 
 def outlook(save: Entry, trend: Trend | None, now: float | None) -> str:
@@ -130,7 +131,7 @@ def outlook(save: Entry, trend: Trend | None, now: float | None) -> str:
         return f"{free}; at this rate the next checkpoint will not fit"
     more = phrasing.count(trend.more, "more checkpoint")
     if now is None:
-        return f"{free} at the last checkpoint, enough for {more}"
+        return f"{free} at the last checkpoint; at that rate, enough for {more}"
     left = save["time"] + trend.seconds - now
     when = f" in about {phrasing.duration(left)}" if left >= 1 else ""
     return f"{free}; at this rate full{when}, after {more}"
