@@ -80,14 +80,15 @@ def test_it_says_how_a_run_ended(ending, state, words, runs):
         ({}, DAY, "running", True),
         ({"pid_start": 1.0}, 0, "lost", True),  # its id is another process's now
         ({"pid": 2**30}, 0, "lost", True),
-        ({"pid_space": "before a reboot"}, time.time() - psutil.boot_time() + 60, "lost", True),
+        ({"pid_space": "before a reboot"}, None, "lost", True),
         ({"pid_space": "a container", "pid": 2**30}, 0, "running", False),
         ({"host": "node7", "pid": 2**30}, 100, "running", False),
         ({"host": "node7"}, DAY, "lost", False),
     ],
 )
 def test_without_an_ending_it_goes_by_the_launcher(fields, age, state, is_certain, runs):
-    write(runs, [started(**fields)], age=age)
+    before_the_boot = time.time() - psutil.boot_time() + 60
+    write(runs, [started(**fields)], age=before_the_boot if age is None else age)
     [run] = report()
     assert (run["state"], run["is_certain"]) == (state, is_certain)
     assert ("judged by its journal" not in status()) == is_certain
