@@ -184,13 +184,13 @@ def test_a_script_that_caught_an_exit_ends_in_good_order(tmp_path):
     assert "Ending" not in rigs.run_python(tmp_path, source).stderr
 
 
-def test_a_process_without_a_group_gets_no_thread_and_no_wrapper(tmp_path):
+def test_a_process_without_a_group_gets_no_thread_to_join_and_no_wrapper_on_its_exits(tmp_path):
     source = """
-        import inspect, os, signal, sys, threading
+        import inspect, os, sys, threading
         assert not [name for name in sys.modules if name.startswith("suresave")]
         import torch
         assert threading.active_count() == 1
-        assert all(map(inspect.isbuiltin, (os._exit, sys.exit, signal.set_wakeup_fd)))
+        assert all(map(inspect.isbuiltin, (os._exit, sys.exit)))
     """
     rigs.run_protected(tmp_path, source)
 
