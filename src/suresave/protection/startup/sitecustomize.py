@@ -192,9 +192,9 @@ def _run_the_shadowed_one():
 
 if __name__ == "sitecustomize":
     if "SURESAVE_RUN" in os.environ and sys.version_info[0] >= 3:
-        import atexit  # which is built in
-
-        atexit.register(_record_a_crash)
+        # Only under the flags for resuming, as json and atexit are not imported yet.
+        if '"resume": false, "resume_from": null' not in os.environ["SURESAVE_RUN"]:
+            __import__("atexit").register(_record_a_crash)
         start()
     _run_the_shadowed_one()
 elif __name__ == "_suresave_enabled":
