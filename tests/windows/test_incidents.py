@@ -61,3 +61,14 @@ def test_a_protected_mmcv_streams(tmp_path):
         assert (tmp_path / "incident_b" / name).stat().st_size > 158_000_000
         with zipfile.ZipFile(tmp_path / "incident_b" / name) as archive:
             assert archive.testzip() is None
+
+
+def test_a_killed_lightning_run_is_restarted_from_what_the_clock_has_saved(tmp_path):
+    command = [sys.executable, "-m", "suresave", "run", "--restarts", "1", "--every", "0.001s"]
+    command += [scenes.SCRIPTS / "lightning_train.py", "out", "--die-at", "4"]
+    variables = {**os.environ, "PYTHONPATH": TRAINERS}
+    options = {"capture_output": True, "text": True, "errors": "replace", "timeout": 280}
+    result = subprocess.run(command, cwd=tmp_path, env=variables, **options)
+    assert result.returncode == 0, result.stderr
+    steps = [int(line.split()[1]) for line in result.stdout.splitlines() if " rank " in line]
+    assert steps == [1, 2, 3, 4, *range(4, 13)]
