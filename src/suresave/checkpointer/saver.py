@@ -225,7 +225,8 @@ class Saver:
         def write(snapshot: Snapshot | None) -> tuple[rank_shards.Written, Health]:
             with _as_checkpoint_errors(path), _naming_a_cleaner(transaction):
                 self._folder.require_mounted()
-                os.makedirs(hidden, exist_ok=True)
+                with suppress(FileExistsError):  # exist_ok raises it if the mount drops just then
+                    os.makedirs(hidden)
                 shards.write_file(name, mine.prepared, snapshot)
                 return mine.written(), scan.health
 
