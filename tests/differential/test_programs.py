@@ -65,6 +65,7 @@ def files_in(folder):
     return found
 
 
+@pytest.mark.slow
 def test_they_end_print_and_write_as_under_stock(homes, subtests):
     for name in programs.PROGRAMS:
         code, printed, kinds = json.loads((homes["stock"] / f"{name}.json").read_text())

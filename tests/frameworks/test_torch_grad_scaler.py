@@ -5,7 +5,10 @@ import torch
 
 from tests import rigs
 
-pytestmark = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs a CPU scaler")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs a CPU scaler"),
+]
 
 SOURCE = """
     import pickle

@@ -156,6 +156,7 @@ def test_a_rescue_goes_only_where_there_is_ample_room(small_disk, tmp_path):
     assert (os.listdir(disk), len(rescued(tmp_path))) == ([], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["in the pause", "to the trainer alone", "before the save"])
 def test_sigterm_ends_a_pause_also_if_its_handler_only_notes_it(small_disk, tmp_path, moment):
     source = f"""
