@@ -1,4 +1,6 @@
 import csv
+import ctypes
+import gc
 import io
 import os
 import pickle
@@ -269,7 +271,10 @@ def test_too_little_memory_is_named_and_little_is_enough(tmp_path):
     load = suresave.load
 
     def starved():
+        gc.collect()
         cap_address_space(60 * MB)
+        while ctypes.CDLL(None).malloc(100 * MB):  # what earlier tests left free in the heap
+            pass
         return failure_of(tmp_path / "large.pt").cause, len(load(tmp_path / "small.pt")["weight"])
 
     assert in_child(starved) == ("host-memory", 5_000_000)
