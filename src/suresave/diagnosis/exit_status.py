@@ -38,7 +38,7 @@ _BY_NTSTATUS = {
     0xC0000409: f"an abort. {_NATIVE_CRASH}",
 }
 _NTSTATUS_ERROR = 0xC0000000
-_NTSTATUS_CONTROL_C = 0xC000013A
+NTSTATUS_CONTROL_C = 0xC000013A
 
 
 def explain(returncode: int, oom_kills: int | None) -> str | None:
@@ -92,7 +92,7 @@ def _who_killed(oom_kills: int | None) -> str:
 
 
 def _windows_crash(status: int) -> str | None:
-    if status == _NTSTATUS_CONTROL_C:
+    if status == NTSTATUS_CONTROL_C:
         return None
     if status in _BY_NTSTATUS:
         return f"The process ended with 0x{status:08X}: {_BY_NTSTATUS[status]}"

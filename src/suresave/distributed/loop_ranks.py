@@ -10,11 +10,11 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-import psutil
 import torch
 
 from suresave.distributed import coordinator, internals
 from suresave.distributed.coordinator import ranks_named
+from suresave.distributed.guard.local_ranks import is_alive
 from suresave.distributed.job_store import poll
 from suresave.distributed.lockstep import Lockstep
 from suresave.storage import threads
@@ -71,7 +71,7 @@ class LoopRanks:
         return self.dead_ranks()
 
     def dead_ranks(self) -> str | None:
-        dead = [rank for rank, pid in (self._neighbors or {}).items() if not _is_alive(pid)]
+        dead = [rank for rank, pid in (self._neighbors or {}).items() if not is_alive(pid)]
         return f"{ranks_named(sorted(dead))} ended first" if dead else self._trouble or None
 
     def tell_of_request(self, number: int) -> None:
@@ -125,9 +125,3 @@ def _is_named() -> bool:
     if threads.try_to_start(_naming):
         _naming.join(_ARRIVAL_SECONDS)
     return named.is_set()
-
-
-def _is_alive(pid: int) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    return False

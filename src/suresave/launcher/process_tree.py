@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 from suresave.distributed.guard import exits
-from suresave.protection import settings
+from suresave.protection import liveness, settings
 
 _LOOK_SECONDS = 5
 _DYING_SECONDS = 60  # a driver can take that long to let go of a device
@@ -25,7 +25,7 @@ class ProcessTree:
         self._launcher = psutil.Process()
         self._seen: set[psutil.Process] = set()  # each of which knows when its id is reused
         self._lock = threading.Lock()
-        threading.Thread(target=self._watch, name="suresave-tree", daemon=True).start()
+        liveness.start_daemon("suresave-tree", self._watch)
 
     def clear(self) -> list[int]:
         """Returns the ids of those that would not end."""

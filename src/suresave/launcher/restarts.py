@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from suresave.diagnosis.exit_status import NTSTATUS_CONTROL_C
 from suresave.errors import Cause
 from suresave.protection.run_log import Entry
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES
@@ -19,7 +20,6 @@ _REQUESTS = [
     for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1")
     if hasattr(signal, name)
 ]
-_WINDOWS_CTRL_C = 0xC000013A
 # The job outlived an earlier error, as of a helper process or before a restart by torchrun.
 _LAST_SECONDS = 120
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 1, 60
@@ -148,7 +148,7 @@ class Restarts:
 
 
 def _request_in(status: int) -> int:
-    if status == _WINDOWS_CTRL_C:
+    if status == NTSTATUS_CONTROL_C:
         return int(signal.SIGINT)
     number = -status if status < 0 else status - 128  # as a shell reports it
     return number if number in _REQUESTS else 0

@@ -21,9 +21,9 @@ def watch(run: Run) -> None:
         kind: type[BaseException], error: BaseException, where: TracebackType | None
     ) -> None:
         earlier_hook(kind, error, where)
-        goes_on = sys.flags.inspect or hasattr(sys, "ps1")
+        is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
         rescuing = sys.modules.get("suresave.protection.state_rescue")  # only once there was a save
-        if rescuing is not None and not goes_on:
+        if rescuing is not None and not is_interactive:
             rescuing.take(error)
         _report(error, explains=True)
 

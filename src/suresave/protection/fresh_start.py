@@ -86,7 +86,7 @@ class Watch:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.looks_at_the_disk = True
-        attempt = f"{run.settings.attempt}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        attempt = run.settings.start_id
         self._is_restart = attempt != "0.0"
         if events.is_first(f"attempt {attempt}"):
             events.record("began", attempt=attempt)

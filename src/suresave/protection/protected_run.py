@@ -369,8 +369,7 @@ class Run:
 
     def _details_of(self, files: list[Entry]) -> dict[str, object]:
         best = self.housekeeper.best_held(files[0]["path"]) if files else []
-        restarts = self.settings.attempt, os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        attempt = f"{self.settings.ledger} {restarts}"
+        attempt = f"{self.settings.ledger} {self.settings.start_id}"
         return {"files": [file | {"attempt": attempt} for file in files], "best": best}
 
     def _warn_unprotected(self, nbytes: int, reason: str) -> None:

@@ -64,6 +64,11 @@ class Settings:
         """Whether this run takes up where an earlier attempt has left off."""
         return self.resume or self.resume_from is not None
 
+    @property
+    def start_id(self) -> str:
+        """Tells apart the trainer's starts, by the launcher and by torchrun. The first is "0.0"."""
+        return f"{self.attempt}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """The variables that put a child process under these settings."""
         return {

@@ -108,7 +108,7 @@ class Loop:
             saved, was_told_here = self._ranks.meet(path, was_told=self._was_told)
         except CheckpointError:
             words = f"{name}: not all ranks came to the stop, so its checkpoint may be incomplete."
-            events.error("not-saved", words, once=f"no stop {_attempt(self._run)}")
+            events.error("not-saved", words, once=f"no stop {self._run.settings.start_id}")
         else:
             what = "the checkpoint" if step is None else f"step {step:,}"
             done = f"{what} is saved as {saved}" if saved else "nothing more was saved"
@@ -116,7 +116,7 @@ class Loop:
             events.warning(
                 "stopped",
                 f"{name}: {done}, and the run ends here.",
-                once=f"stopped {_attempt(self._run)} {step}",
+                once=f"stopped {self._run.settings.start_id} {step}",
                 signal=number,
                 was_told_here=was_told_here,
                 **{key: value for key, value in known.items() if value is not None},
@@ -219,7 +219,7 @@ class Loop:
         if self._has_stopped or (self._agreed_signal and self._run.log.of_kind("stopped")):
             return  # the other ranks may have left
         words = f"{signal.Signals(number).name}: nothing more is saved, as {obstacle}."
-        events.warning("not-saved", words, once=f"no stop {_attempt(self._run)}")
+        events.warning("not-saved", words, once=f"no stop {self._run.settings.start_id}")
         request, has_handler = self._request, handlers.of_the_program(number) is not None
         while stop_requests.is_saving() or (
             has_handler and not request.is_signalled and time.monotonic() < began + _HANDLER_SECONDS
@@ -278,11 +278,7 @@ class _Watch:
 
 def _announce(run: Run, number: int, what: str) -> None:
     words = f"{signal.Signals(number).name}: {what}. A second signal ends it at once."
-    events.warning("stopping", words, once=f"stopping {_attempt(run)}", signal=int(number))
-
-
-def _attempt(run: Run) -> str:
-    return f"{run.settings.attempt} {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    events.warning("stopping", words, once=f"stopping {run.settings.start_id}", signal=int(number))
 
 
 if hasattr(os, "register_at_fork"):

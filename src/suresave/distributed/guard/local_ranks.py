@@ -56,7 +56,7 @@ class LocalRanks:
         for rank, pid in _entries(self.folder, "rank"):
             self._pids.add(pid)
             # In this order, as a rank that leaves removes its file before it exits.
-            if not _is_alive(pid) and (rank, pid) in _entries(self.folder, "rank"):
+            if not is_alive(pid) and (rank, pid) in _entries(self.folder, "rank"):
                 how = f"died without an error message, as of a signal (process {pid})"
                 found.append(Status(rank, "killed", how))
         return found
@@ -104,10 +104,10 @@ def _entries(folder: str | None, kind: str) -> list[tuple[int, int]]:
 
 
 def _living(folder: str | None, kind: str) -> set[int]:
-    return {pid for _, pid in _entries(folder, kind) if _is_alive(pid)}
+    return {pid for _, pid in _entries(folder, kind) if is_alive(pid)}
 
 
-def _is_alive(pid: int) -> bool:
+def is_alive(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -23,6 +23,7 @@ from suresave.storage.targets import PathTarget
 
 _VERSION = 1
 _OLDEST_SECONDS = 90 * 86400
+_FIELDS = ("path", "time", "writer", "attempt")
 _FINGERPRINT = ("size", "mtime_ns", "inode")
 
 
@@ -32,7 +33,7 @@ def recall(home: str) -> list[Entry]:
         record = json.load(file)
         if record["version"] == _VERSION:
             return [
-                {key: each[key] for key in ("path", "time", "writer", "attempt", *_FINGERPRINT)}
+                {key: each[key] for key in (*_FIELDS, *_FINGERPRINT)}
                 | {"traits": Traits.of(each["traits"]), "best": frozenset(each["best"])}
                 for each in record["files"]
             ]
@@ -44,8 +45,8 @@ def remember(home: str, files: Iterable[SavedFile]) -> None:
     entries = []
     for file in sorted(files, key=lambda file: file.order):
         with suppress(OSError):
-            known = {**asdict(file), "best": list(file.best), **tracking.fingerprint(file.path)}
-            entries.append(known)
+            known = {key: getattr(file, key) for key in _FIELDS} | tracking.fingerprint(file.path)
+            entries.append(known | {"traits": asdict(file.traits), "best": list(file.best)})
     payload = plain_file_of([journal.line_of({"version": _VERSION, "files": entries})])
     with suppress(OSError):
         if not os.path.exists(path := _path(home)):
