@@ -73,6 +73,14 @@ Kind = Literal[
     "from-zero",  # the trainer was stopped, as it had read none
     "damaged",
     "remark",
+    # The mirror
+    "restored",
+    "mirrored",
+    "mirror-lag",  # how far it is behind has changed
+    "mirror-outage",
+    "mirror-taken",  # by another writer
+    "not-mirrored",  # at the end
+    "mirror-remark",
     # Ranks
     "waiting-for-ranks",
     "guard-report",

@@ -22,10 +22,10 @@ from suresave.storage.targets import PathTarget
 # With their types, for a reader. A size, a count or a time is a `float`, and never below 0.
 FIELDS: dict[str, type] = {
     **dict.fromkeys(("kind", "path", "source", "folder", "cause", "error", "flaw"), str),
-    **dict.fromkeys(("verdict", "release", "host", "pid_space"), str),
+    **dict.fromkeys(("verdict", "release", "host", "pid_space", "mirror"), str),
     **dict.fromkeys(("time", "seconds", "pid_start", "nbytes", "free_bytes"), float),
-    **dict.fromkeys(("needed_bytes", "skipped", "window"), float),
-    **dict.fromkeys(("version", "pid", "step", "signal", "status", "attempt"), int),
+    **dict.fromkeys(("needed_bytes", "skipped", "window", "since"), float),
+    **dict.fromkeys(("version", "pid", "step", "signal", "status", "attempt", "behind"), int),
     **dict.fromkeys(("fits", "has_weights", "non_finite", "interrupted"), bool),
     "command": list,
 }

@@ -1,0 +1,1 @@
+"""Places that hold files by name: a folder, S3, and whatever fsspec reaches."""
