@@ -354,13 +354,6 @@ class TestTargets:
         suresave.save(state, keeper := Keeper())
         assert_same(torch.load(io.BytesIO(b"".join(keeper))), state)
 
-    @pytest.mark.parametrize("url", ["s3://bucket/a.pt", "simplecache::gs://bucket/a.pt"])
-    def test_a_url_is_not_supported(self, url):
-        for call in (suresave.save, suresave.save_async, lambda _, url: suresave.load(url)):
-            with pytest.raises(suresave.CheckpointError, match="URLs are not supported") as error:
-                call(1, url)
-            assert error.value.cause == "bad-path"
-
     def test_a_missing_folder_is_named(self, tmp_path):
         with pytest.raises(FileNotFoundError, match=r"folder .*missing does not exist") as error:
             suresave.save(1, tmp_path / "missing/a.pt")

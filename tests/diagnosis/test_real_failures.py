@@ -193,7 +193,7 @@ def test_errors_of_suresave_itself_give_the_cause_that_they_carry(tmp_path: Path
     for cause, action in (
         ("unpicklable", lambda: suresave.save({"lock": threading.Lock()}, tmp_path / "a.pt")),
         ("bad-path", lambda: suresave.save(STATE, tmp_path / "absent" / "a.pt")),
-        ("bad-path", lambda: suresave.save(STATE, "s3://bucket/a.pt")),
+        ("bad-path", lambda: suresave.save(STATE, cut, rescue_dir="s3://bucket")),
         ("truncated-file", lambda: suresave.load(cut)),
     ):
         log = caused(action)
