@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import signal
@@ -16,6 +17,12 @@ os.environ["RES_OPTIONS"] = "timeout:1 attempts:5"
 if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
     os.environ["GLOO_SOCKET_IFNAME"] = loopback
 
+# No test may find the developer's cloud account, or ask the network for one.
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+    del os.environ[name]
+os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
+
 # A shell's background job starts with these ignored, which every child would inherit.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -24,7 +31,8 @@ if hasattr(signal, "SIGQUIT"):
 
 pytest.register_assert_rewrite("tests.rigs", "tests.states")
 
-from tests import rigs  # noqa: E402
+from tests import rigs, servers  # noqa: E402
+from tests.proxy import Proxy  # noqa: E402
 
 if sys.platform != "win32":
     collect_ignore = ["windows"]
@@ -53,6 +61,44 @@ def small_disk(mount):
 
     with ExitStack() as stack:
         yield make
+
+
+@pytest.fixture(scope="session")
+def _endpoint_of(tmp_path_factory):
+    """Starts a server when the first test asks for it."""
+    with ExitStack() as stack:
+        yield functools.cache(
+            lambda server: stack.enter_context(server(tmp_path_factory.mktemp(server.__name__)))
+        )
+
+
+def _in_use(bucket, monkeypatch):
+    for name, value in bucket.variables.items():
+        monkeypatch.setenv(name, value)
+    return bucket
+
+
+@pytest.fixture
+def s3(_endpoint_of, monkeypatch):
+    return _in_use(servers.S3Bucket(_endpoint_of(servers.minio)), monkeypatch)
+
+
+@pytest.fixture
+def plain_s3(_endpoint_of, monkeypatch):
+    return _in_use(servers.S3Bucket(_endpoint_of(servers.rclone_s3)), monkeypatch)
+
+
+@pytest.fixture
+def azure(_endpoint_of, monkeypatch):
+    return _in_use(servers.AzureBucket(_endpoint_of(servers.azurite)), monkeypatch)
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """Stands between `s3` and every client but the bucket's own."""
+    with Proxy(s3.endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
 
 
 @pytest.fixture(autouse=True, scope="session")
