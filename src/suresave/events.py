@@ -80,6 +80,7 @@ Kind = Literal[
     "mirror-outage",
     "mirror-taken",  # by another writer
     "not-mirrored",  # at the end
+    "mirror-progress",
     "mirror-remark",
     # Ranks
     "waiting-for-ranks",

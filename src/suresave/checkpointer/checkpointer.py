@@ -18,6 +18,7 @@ from suresave import events, saving
 from suresave.checkpointer import resuming, stop_signals
 from suresave.checkpointer.directory import Folder
 from suresave.checkpointer.entries import LoaderEntry, OptimizerEntry, entries_of
+from suresave.checkpointer.own_mirror import OwnMirror
 from suresave.checkpointer.saver import Metrics, Request, Saver, read_metrics
 from suresave.checkpointer.schedule import Schedule
 from suresave.checkpointer.step_boundary import Boundary
@@ -61,6 +62,8 @@ class Checkpointer:
         wait_for_space: How many seconds a save that may not fail waits for room.
         rescue_dir: A folder on another disk, which gets a copy if a save fails.
         signals: Whether SIGTERM and SIGUSR1 save and exit, inside the `with` block.
+        mirror: A URL or another folder, which gets a copy of the checkpoints in the background.
+            If it is ahead, the newest and the best are restored from it first.
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class Checkpointer:
         wait_for_space: float = 3600,
         rescue_dir: PathLike | None = None,
         signals: bool = True,
+        mirror: PathLike | None = None,
     ) -> None:
         if torch.__version__ < "2.6":
             raise RuntimeError(f"Checkpointer needs torch 2.6 or later, not {torch.__version__}.")
@@ -96,6 +100,7 @@ class Checkpointer:
         self._policy = replace(policy, ends_pause=lambda: False)
         path = os.path.abspath(targets.local_path(directory, "keep checkpoints in"))
         self._folder = Folder(path, self._policy.rescue_dir, self._rules)
+        self._mirror = None if mirror is None else OwnMirror(path, mirror)
         self._signals = stop_signals.Signals()
         self._handles_signals = signals
         self._metric_names: set[str] = set()
@@ -190,6 +195,7 @@ class Checkpointer:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         is_normal = error is None or (isinstance(error, SystemExit) and not error.code)
+        has_ended_well = is_normal
         try:
             if is_normal:
                 self._save_for_certain(error)
@@ -197,11 +203,18 @@ class Checkpointer:
                     self._stop(self._signals.stop_signal)
             elif error is not None and not self._is_stopping:
                 self._end_with(error)
+        except BaseException:
+            has_ended_well = False
+            raise
         finally:
             self._signals.uninstall()
             self._lockstep.leave(linger=is_normal or self._is_stopping)
-            self._folder.close()
             self._is_open = False
+            try:
+                if self._mirror is not None:
+                    self._mirror.finish(is_normal=has_ended_well)
+            finally:
+                self._folder.close()
 
     def _open(self) -> None:
         if self._is_open:
@@ -215,6 +228,13 @@ class Checkpointer:
 
         def open_folder(_: object) -> tuple[str, int]:
             self._folder.open()
+            if self._mirror is not None:
+                try:
+                    self._mirror.start()
+                except BaseException:
+                    self._folder.close()
+                    raise
+                self._folder.refresh()
             return os.urandom(4).hex(), len(self._folder.checkpoints)
 
         token, count = self._lockstep.all_decide("open the Checkpointer", lambda: None, open_folder)

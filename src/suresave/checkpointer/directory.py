@@ -1,6 +1,5 @@
 """The one writer's view of a run's folder: its lock, its checkpoints, their labels and rotation."""
 
-import errno
 import os
 import re
 import time
@@ -20,7 +19,7 @@ from suresave.formats.labels import LABEL_FILE, LABEL_RECORD, Label
 from suresave.policy import retention
 from suresave.policy.retention import Rule
 from suresave.repair.copying import archive_of
-from suresave.storage import fault_messages, folder_transaction, folders, targets, volumes
+from suresave.storage import fault_messages, faults, folder_transaction, folders, targets, volumes
 from suresave.storage.pipeline import CopiedPayload, Piece, plain_file_of
 from suresave.storage.reading import Extent, ReopeningReader
 from suresave.storage.writer import Policy, write_file
@@ -28,7 +27,6 @@ from suresave.storage.writer import Policy, write_file
 LOCK_NAME = ".suresave.lock"
 
 SHARD_FILES = re.compile(rf"__\d+_0\.distcp|\.metadata|{labels.LABEL_FILE}|{labels.FRAME_FILE}")
-_NO_LOCKS = {errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}  # the last is Lustre's
 # filelock makes and deletes such a file, which rclone then brings back.
 _PROBE = re.compile(r"\.filelock-probe-[0-9a-f]+")
 
@@ -37,7 +35,7 @@ class Folder:
     def __init__(self, path: str, rescue_dir: str | None, rules: Sequence[Rule]) -> None:
         self.path = path
         self._rescue_dir = rescue_dir
-        self._rules = rules
+        self.rules = rules
         self._lock = FolderLock(path)
         self._checkpoints: list[Checkpoint] = []
         self._unrecorded: dict[str, Label] = {}  # by path, the labels that the disk has refused
@@ -203,7 +201,7 @@ class Folder:
             records = (
                 Checkpoint.labelled(c.path, newer.get(c.path, c.label)) for c in known if c.label
             )
-            unwanted &= {each.path for each in retention.surplus(records, self._rules)}
+            unwanted &= {each.path for each in retention.surplus(records, self.rules)}
         return [each for each in known if each.path in unwanted]
 
     def _delete(self, checkpoint: Checkpoint) -> None:
@@ -290,7 +288,7 @@ class FolderLock:
                 "Each would delete the other's checkpoints. End it, or choose another folder.",
             ) from None
         except OSError as error:
-            if error.errno not in _NO_LOCKS:
+            if error.errno not in faults.NO_LOCKS:
                 raise
             events.warning(
                 "file-system",

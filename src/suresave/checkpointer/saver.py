@@ -21,7 +21,7 @@ from suresave.distributed.lockstep import Barrier, Lockstep, outcome_of
 from suresave.errors import CheckpointError, StorageError
 from suresave.formats import labels
 from suresave.formats.labels import FRAME_FILE, LABEL_FILE, LABEL_RECORD, OWN_KEY, Label
-from suresave.policy import rehearsal
+from suresave.policy import rehearsal, retention
 from suresave.policy.forecast import Forecast
 from suresave.storage import (
     activity,
@@ -306,6 +306,7 @@ class Saver:
             request.metrics,
             interrupted=request.interrupted,
             world_size=world_size,
+            keep=retention.as_data(self._folder.rules),
         )
 
     def _saved(self, request: Request, path: str, label: Label, nbytes: int, flaw: str) -> None:

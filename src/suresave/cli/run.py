@@ -103,6 +103,13 @@ def _starts_trainer(argument: str) -> bool:
     help="Have a known trainer also save by the clock: 90s, 10m, 1h.",
 )
 @click.option(
+    "--mirror",
+    metavar="DIR=URL",
+    multiple=True,
+    help="Keep a copy of DIR's checkpoints in a bucket or another folder, and restore from it: "
+    "out=s3://bucket/run7. May be repeated.",
+)
+@click.option(
     "--notify",
     metavar="URL",
     multiple=True,
@@ -122,6 +129,7 @@ def command(
     resume_with: str | None,
     restarts: int | None,
     every: str | None,
+    mirror: tuple[str, ...],
     notify: tuple[str, ...],
 ) -> None:
     """Run a trainer with its saves protected.
@@ -148,10 +156,14 @@ def command(
             resume_with=settings.parse_words(resume_with or ""),
             every=None if every is None else settings.parse_duration(every),
         )
-        notifier = Notifier(notify)
+        notifier, mirrors = Notifier(notify), None
+        if mirror:
+            from suresave.launcher.mirrors import Mirrors  # other runs should start quickly
+
+            mirrors = Mirrors(mirror)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    launch.launch(_command_line(ctx.meta["trainer"]), chosen, restarts or 0, notifier)
+    launch.launch(_command_line(ctx.meta["trainer"]), chosen, restarts or 0, notifier, mirrors)
 
 
 def _command_line(words: list[str]) -> list[str]:
@@ -163,7 +175,9 @@ def _command_line(words: list[str]) -> list[str]:
     if not first.startswith("-m"):
         exists = os.path.exists(first)
         if "://" in first and not exists:  # which may hold a secret
-            raise click.UsageError("A URL stands where the script should. Each needs its --notify.")
+            raise click.UsageError(
+                "A URL stands where the script should. Each needs its --notify or --mirror."
+            )
         if first.endswith((".sh", ".bat", ".cmd")) or (not exists and shutil.which(first)):
             raise click.UsageError(
                 f"{first} is a command, not a Python script. Put -- before it: "

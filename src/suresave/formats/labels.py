@@ -35,6 +35,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
     "weights_crc": (int, type(None)),
     "interrupted": (str, type(None)),
     "world_size": int,
+    "keep": list,
 }
 
 
@@ -49,6 +50,7 @@ class Label:
     weights_crc: int | None = None  # equal for equal weights
     interrupted: str | None = None  # the exception that ended the run in mid-step
     world_size: int = 1
+    keep: list[Any] = field(default_factory=list)  # the run's rules, by which a mirror goes
 
     def encode(self) -> bytes:
         return json.dumps({"version": VERSION, **asdict(self)}).encode()
@@ -56,6 +58,10 @@ class Label:
 
 def name_of(step: int, *, interrupted: bool = False, sharded: bool = False) -> str:
     return f"{'interrupted' if interrupted else 'step'}-{step:08}{'' if sharded else '.pt'}"
+
+
+def is_named_so(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
 
 
 def list_checkpoints(folder: str, *, rescued: bool = False) -> list[Checkpoint]:

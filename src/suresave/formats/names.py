@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from suresave.storage import targets
 
+_FOLDER_OF_A_STEP = re.compile(r"((step|epoch|iter\w*|checkpoint|ckpt)[-_=]?|^)\d+$", re.IGNORECASE)
 _NUMBER = re.compile(
     r"""
     (?P<part>\d+-of-\d+ | (?P<digit>(?<=\d\d[-_])\d(?=\.[a-z]|$)))
@@ -87,6 +88,10 @@ def read_name(name: str, spelt: str = "") -> Name:
         "id" in roles and not steps,
         "metric" in roles,
     )
+
+
+def is_folder_of_a_step(name: str) -> bool:
+    return _FOLDER_OF_A_STEP.search(name) is not None
 
 
 def series_key(path: str, *, loosely: bool = False) -> tuple[str, ...]:

@@ -187,9 +187,13 @@ def _is_recording_a_graph(flag: Any) -> bool:
 
 def _patch_process_groups(module: ModuleType, run: Run) -> list[Hook]:
     """Switches the hang guard on for each. Until there is one, nothing runs."""
-    from suresave.distributed import guard
+    from suresave.distributed import guard, internals
 
     guard.turn_on(lambda: run.settings.grace, overrule=False)
+    if run.settings.mirrors:
+        from suresave.protection import shared_disk
+
+        internals.on_default_group_change(lambda made: shared_disk.require(run) if made else None)
     return []
 
 

@@ -78,6 +78,7 @@ def install(
                 resume_with=outer.resume_with,
                 every=chosen.every or outer.every,
                 attempt=outer.attempt,
+                mirrors=outer.mirrors,
             )
     else:
         chosen = replace(chosen, ledger=run_log.create_folder())

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from suresave import diagnosis, events, phrasing
 from suresave.errors import CheckpointError
@@ -19,25 +20,44 @@ from suresave.protection.settings import Settings
 from suresave.storage.os import system
 
 if sys.platform == "win32":
-    from suresave.launcher.windows_job import Supervisor
+    from suresave.launcher.windows_job import Supervisor as Supervisor
 else:
-    from suresave.launcher.signal_relay import Supervisor
+    from suresave.launcher.signal_relay import Supervisor as Supervisor
+if TYPE_CHECKING:
+    from suresave.launcher.mirrors import Mirrors
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
 _POLL_SECONDS = 0.02
 
 
 class Attempts:
-    def __init__(self, command: Sequence[str], run: Run, most_restarts: int) -> None:
+    def __init__(
+        self, command: Sequence[str], run: Run, most_restarts: int, mirrors: "Mirrors | None"
+    ) -> None:
         if sys.platform == "win32":  # this also finds a .bat file
             command = [shutil.which(command[0]) or command[0], *command[1:]]
         self.has_started = False
         self._command = command
         self._run = run
+        self._mirrors = mirrors
         self._restarts = Restarts(most_restarts)
         self._supervisor = Supervisor(run.log)
 
     def make(self) -> Ending:
+        if self._mirrors is not None:
+            try:
+                self._mirrors.start(self._run, self._supervisor)
+            except CheckpointError as error:
+                events.error("crashed", str(error), cause=error.cause)
+                return Ending.of_cause(error.cause)
+        return self._make_all()
+
+    def finish_mirrors(self, ending: Ending) -> Ending:
+        if self._mirrors is None or not self._run.settings.mirrors:
+            return ending
+        return self._mirrors.finish(ending, self._supervisor)
+
+    def _make_all(self) -> Ending:
         restarts, log = self._restarts, self._run.log
         if not restarts.most:
             return self._attempt()
@@ -59,6 +79,8 @@ class Attempts:
                 ids = phrasing.listing(list(map(str, stuck)))
                 words = f"Old processes ({ids}) are killed, but stuck in a driver or on a mount."
                 trainer_logs.announce_after_the_end(words, log)
+            if self._mirrors is not None:
+                self._mirrors.after_attempt(ending)
             self._supervisor.pause(delay - (time.monotonic() - ended))
             if self._supervisor.stop_signal:
                 return self._stopped()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from suresave import events
 from suresave.launcher.attempts import Attempts
@@ -21,9 +21,16 @@ from suresave.protection.summary import closing_words
 from suresave.reporting.notifications import Notifier, name_of
 from suresave.version import __version__
 
+if TYPE_CHECKING:
+    from suresave.launcher.mirrors import Mirrors
+
 
 def launch(
-    command: Sequence[str], settings: Settings, restarts: int, notifier: Notifier
+    command: Sequence[str],
+    settings: Settings,
+    restarts: int,
+    notifier: Notifier,
+    mirrors: "Mirrors | None" = None,
 ) -> NoReturn:
     """Run `command`, and end as it did."""
     began, folder = time.monotonic(), os.getcwd()
@@ -36,13 +43,14 @@ def launch(
         liveness.start_heartbeat(settings.journal)
     notifier.start(run.log, name_of(shown, settings.journal))
     try:
-        attempts = Attempts(command, run, restarts)
+        attempts = Attempts(command, run, restarts, mirrors)
         ending = attempts.make()
         if attempts.has_started:
             run.warn_that_every_is_idle()
         words = closing_words(run.log, run.housekeeper)
         if run.settings.ledger is None:
             words = "There is no summary, as the folder for temporary files cannot be written."
+        ending = attempts.finish_mirrors(ending)  # after the last deletions of --keep
         seconds = time.monotonic() - began
         events.record("ended", seconds=seconds, **ending.details())
         if attempts.has_started:

@@ -63,6 +63,7 @@ class Supervisor:
         self._log = log
         self._last = self._second = 0  # of the signals that ask a trainer to stop
         self._is_last_witnessed, self._last_at = False, 0.0
+        self._asked_at = -math.inf
         self._waiting_since = self._kill_at = math.inf
         # What is ignored, as under nohup, stays so for the trainer too.
         self._numbers = [n for n in _RELAYED if signal.getsignal(n) is not signal.SIG_IGN]
@@ -145,12 +146,22 @@ class Supervisor:
                 return
             select.select([self._own], [], [], left)
 
+    def is_asked_anew(self, seconds: float) -> bool:
+        """Like `pause`. True for a request to stop that is no echo of the one before."""
+        select.select([self._own], [], [], seconds)
+        before = self._asked_at
+        if signal.SIGUSR1 in (received := self._receive()):
+            self.stop_signal = self.stop_signal or signal.SIGUSR1
+        return bool(received) and self._asked_at - before > SAME_REQUEST_SECONDS
+
     def _receive(self) -> list[int]:
         try:
             received = [n for n in os.read(self._own, 256) if n in self._numbers]
         except BlockingIOError:
             return []
         self.stop_signal = self.stop_signal or next((n for n in received if n in _ENDING), 0)
+        if any(n in _ENDING or n in NUMBERS for n in received):
+            self._asked_at = time.monotonic()
         return received
 
 

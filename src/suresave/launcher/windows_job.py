@@ -38,6 +38,7 @@ class Supervisor:
 
     def __init__(self, log: RunLog) -> None:
         self.stop_signal = 0  # the first that asked the run to end
+        self._requests = 0
         # The console sends these to the trainer itself. Ignoring them would be inherited.
         for number in (signal.SIGINT, signal.SIGBREAK):
             signal.signal(number, self._note)
@@ -54,7 +55,13 @@ class Supervisor:
         while not self.stop_signal and (left := until - time.monotonic()) > 0:
             time.sleep(min(left, 0.1))
 
+    def is_asked_anew(self, seconds: float) -> bool:
+        before = self._requests
+        time.sleep(seconds)
+        return self._requests > before
+
     def _note(self, number: int, frame: object) -> None:
+        self._requests += 1
         self.stop_signal = self.stop_signal or number
 
 

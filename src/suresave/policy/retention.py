@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import astuple, dataclass
+from typing import Any, Literal, get_args
 
 from suresave.formats.checkpoint import Checkpoint
 
@@ -76,6 +76,24 @@ def rules_from(keep: int | Rule | Sequence[int | Rule]) -> list[Rule]:
     return rules  # type: ignore[return-value]
 
 
+def as_data(rules: Sequence[Rule]) -> list[list[object]]:
+    return [[type(rule).__name__, *astuple(rule)] for rule in rules]
+
+
+def from_data(data: Sequence[Any]) -> list[Rule]:
+    """None at all if one is not understood."""
+    kinds = {kind.__name__: kind for kind in get_args(Rule)}
+    try:
+        return [kinds[name](*arguments) for name, *arguments in data]
+    except (KeyError, TypeError, ValueError):
+        return []
+
+
+def selected(checkpoints: Iterable[Checkpoint], rules: Iterable[Rule]) -> set[Checkpoint]:
+    regular = sorted((c for c in checkpoints if not c.interrupted), key=lambda each: each.order)
+    return {each for rule in rules for each in rule._select(regular)}
+
+
 def surplus(checkpoints: Iterable[Checkpoint], rules: Sequence[Rule]) -> list[Checkpoint]:
     """What may be deleted, the oldest first. Rules ignore the interrupted ones.
 
@@ -83,8 +101,7 @@ def surplus(checkpoints: Iterable[Checkpoint], rules: Sequence[Rule]) -> list[Ch
     has all of its parts and is as finite. That is judged by comparison, as a mask never is finite.
     """
     ordered = sorted(checkpoints, key=lambda each: each.order)
-    regular = [each for each in ordered if not each.interrupted]
-    kept = {each for rule in rules for each in rule._select(regular)}
+    kept = selected(ordered, rules)
     return [
         each
         for each, _, least_non_finite in _with_successors(ordered)

@@ -104,6 +104,22 @@ class Run:
         if self.settings.journal is not None:
             listeners.append(partial(journal.record, self.settings.journal))
         events.route(listeners, self.log.is_first)
+        self.report_to_mirrors()
+
+    def report_to_mirrors(self) -> None:
+        if self.settings.mirrors:
+            from suresave.mirror import reports
+
+            mirrored = [reports.Reports(*each[:2]) for each in self.settings.mirrors]
+            events.listeners.extend(each.tell for each in mirrored)
+            events.listeners.append(partial(reports.warn_if_outside, mirrored))
+            save_holds.watchers.extend(each.tell_saving for each in mirrored)
+
+    def restored(self, paths: list[str], top: str, best: list[str]) -> None:
+        """The files of a checkpoint from a mirror are this run's own, for `--keep`."""
+        if self.settings.keep and self.settings.goes_on:
+            files = _described(dict.fromkeys(paths, Traits()), top if os.path.isdir(top) else None)
+            events.record("written", files=files, best=best)
 
     def _note_failure(self, event: Event) -> None:
         if event.kind == "failed" and "torch" in sys.modules:

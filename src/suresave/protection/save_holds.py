@@ -5,14 +5,13 @@ So where more may follow, the program gets a moment to begin it.
 """
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 from suresave.formats import recognition
-from suresave.formats.names import read_name, series_key
+from suresave.formats.names import is_folder_of_a_step, read_name, series_key
 from suresave.signals import stop_requests, wakeup
 from suresave.signals.stop_requests import Hold
 
@@ -20,11 +19,12 @@ _GAP_SECONDS = 2
 _IDLE_SECONDS = 7  # for an open file. By then a whole one has been put in place
 _LONGEST_OPEN_SECONDS = 120  # after the request, as records may be added for good
 _MOST_SAVES = 16  # more are a data set being written
-_FOLDER_OF_A_STEP = re.compile(r"((step|epoch|iter\w*|checkpoint|ckpt)[-_=]?|^)\d+$", re.IGNORECASE)
 
 # Whether a parent of this process has got the signal, and waits for its save.
 is_awaited: Callable[[], bool] = lambda: False  # noqa: E731
 has_answered = False  # that parent: it is not to wait for later saves
+# Each is told the path when this process begins to save, or "", and None when it has ended.
+watchers: list[Callable[[str | None], None]] = []
 
 _open: set["SaveHold"] = set()
 _gaps: list[Hold] = []
@@ -42,6 +42,8 @@ class SaveHold:
         self._moved_at = self._unasked_at = time.monotonic()
         self._hold = Hold()
         _open.add(self)
+        for watcher in watchers if len(_open) == 1 else ():
+            watcher(path or "")
 
     def is_open(self) -> bool:
         return self in _open
@@ -52,6 +54,8 @@ class SaveHold:
             return
         _open.discard(self)
         with self._hold:
+            for watcher in () if _open else watchers:
+                watcher(None)
             if not _open and _is_asked():
                 _after_a_save(None if has_failed else self.path, later=later)
 
@@ -121,7 +125,7 @@ def _series(path: str) -> tuple[str, ...] | None:
 def _may_be_followed(path: str) -> bool:
     folder, name = os.path.split(os.path.abspath(path))
     parent = os.path.basename(folder)
-    if read_name(name).step or _FOLDER_OF_A_STEP.search(parent):
+    if read_name(name).step or is_folder_of_a_step(parent):
         return True
     if recognition.is_temporary(name) or (recognition.is_temporary(parent) and parent != "tmp"):
         return True

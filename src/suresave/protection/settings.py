@@ -41,6 +41,8 @@ class Settings:
     resume_with: tuple[str, ...] = ()
     every: float | None = None  # in seconds
     attempt: int = 0  # how often the launcher has restarted the trainer
+    # For each mirror: the folder, its state folder, the URL without secrets, and the disk's id.
+    mirrors: list[list[str]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "resume_with", tuple(self.resume_with))

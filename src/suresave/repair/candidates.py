@@ -129,6 +129,15 @@ def is_note(path: str) -> bool:
     return _is_called(_NOTE, path)
 
 
+def is_named_best(path: str) -> bool:
+    return _is_called(_BEST, path)
+
+
+def is_side_file(path: str) -> bool:
+    """Such as an optimizer's, or a discriminator's."""
+    return _is_called(_SIDE_FILE, path)
+
+
 def _is_called(word: re.Pattern[str], path: str) -> bool:
     return word.search(os.path.basename(path).lower()) is not None
 

@@ -78,6 +78,7 @@ _CLASSES: dict[int | None, type[StorageError]] = {
     errno.EISDIR: PathIsFolderError,
     errno.EPIPE: PipeClosedError,
 }
+NO_LOCKS = {errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}  # the last is Lustre's
 
 
 class TryAgain(OSError):

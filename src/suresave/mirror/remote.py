@@ -1,0 +1,191 @@
+"""The one writer's hold on a mirror.
+
+Each change is a new record under the next number, written only if that number is free. So a
+takeover is just another record, after which the old writer can commit nothing. Files are put under
+names that no record uses, and only a committed record lets one be replaced or deleted.
+"""
+
+import os
+import re
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+from suresave.errors import BadFileError, CheckpointError, PathNotFoundError, StorageError
+from suresave.mirror.record import OWN_FOLDER, File, Record, decode
+from suresave.storage.pipeline import plain_file_of
+from suresave.storage.stores import KeyTaken, Store, Stored
+from suresave.storage.workers import for_each_index
+
+READS = 4  # before a wrong checksum counts as damage, and not as a bit that flipped on the way
+
+_RECORD = re.compile(rf"{re.escape(OWN_FOLDER)}/record-(\d+)\.json")
+_ASIDE = f"{OWN_FOLDER}/new/"
+_LARGEST_RECORD_BYTES = 1 << 30
+_TAKEOVER_TRIES = 20
+_THREADS = 8
+_Item = TypeVar("_Item")
+
+
+class Taken(StorageError):
+    host = ""
+
+
+def in_parallel(action: Callable[[_Item], object], items: Sequence[_Item]) -> None:
+    """For requests that are small, and mostly wait."""
+
+    def one(index: int) -> None:
+        action(items[index])
+
+    for_each_index(len(items), one, _THREADS)
+
+
+class Remote:
+    def __init__(self, store: Store, disk: str) -> None:
+        self.store = store
+        self.record = Record()
+        self._own = Record(os.urandom(8).hex(), socket.gethostname(), disk)
+        self._number = 0
+        self._stored = self.record  # the last that was committed
+
+    def take_over(self, *, only_from_own_disk: bool = False) -> None:
+        for _ in range(_TAKEOVER_TRIES):
+            # The old writer may be alive, and commit or delete a record meanwhile.
+            with suppress(KeyTaken, PathNotFoundError):
+                self._number, found = self._read_newest(self._records())
+                if only_from_own_disk and found.disk not in ("", self._own.disk):
+                    raise self._taken(found)
+                if self._write(found):
+                    return
+        raise self._taken(Record())
+
+    def heeds_conditions(self) -> bool:
+        try:
+            again = plain_file_of([self._stored.encode(), b"\n"])
+            self.store.put(self._key(self._number), again, exclusive=True)
+        except KeyTaken:
+            return True
+        return False
+
+    def take_stock(self) -> tuple[list[str], list[str]]:
+        """After a takeover. Returns the checkpoints that have lost files, and the foreign keys."""
+        self.settle(sweep=True)
+        sizes = {each.key: each.nbytes for each in self.store.list()}
+        in_parallel(self.store.delete, [key for key in sizes if key.startswith(_ASIDE)])
+        named = {file.name for file in self.record.files()}
+        foreign = [key for key in sizes if key not in named and not key.startswith(OWN_FOLDER)]
+        lost = {f.name for f in self.record.files() if not f.link and sizes.get(f.name) != f.nbytes}
+        return self.forget(lost), foreign
+
+    def forget(self, names: Iterable[str]) -> list[str]:
+        """Damaged files, with their checkpoints, whose names it returns. They stay in the store."""
+        bad, record = set(names), self.record
+        broken = [e for e in record.checkpoints if any(file.name in bad for file in e.files)]
+        self.record = replace(
+            record,
+            checkpoints=[entry for entry in record.checkpoints if entry not in broken],
+            small_files=[file for file in record.small_files if file.name not in bad],
+        )
+        return [entry.name for entry in broken]
+
+    def new_aside(self) -> str:
+        return _ASIDE + os.urandom(12).hex()
+
+    def confirm(self) -> None:
+        """Raises `Taken` unless this is still the writer."""
+        records = self._records()
+        if not records:  # someone has emptied the mirror
+            self.record = self._stored = Record()
+        elif max(records) != self._number:
+            self._number, found = self._read_newest(records)
+            if found.writer != self._own.writer:
+                self._number = -1
+                raise self._taken(found)
+            self.record = self._stored = found  # of a commit that only seemed to fail
+
+    def commit(self, record: Record) -> None:
+        """`record` must follow from `self.record`, as it was after `confirm`."""
+        with suppress(KeyTaken):
+            if self._write(record):
+                return
+        self.confirm()
+        raise StorageError("storage-lost", f"A record in {self.store.shown} was written late.")
+
+    def settle(self, *, sweep: bool = False) -> None:
+        """Do what the record allows: give files their names, and delete what it names no more."""
+        record, store = self.record, self.store
+        moving = [file for file in record.files() if file.aside]
+        if sweep:
+            keys = {*record.unsettled, *(file.name for file in moving)}
+            in_parallel(store.sweep, sorted(keys))
+        for file in moving:
+            with suppress(PathNotFoundError):  # it has been moved
+                store.move(file.aside, file.name)
+        named = {file.name for file in record.files() if not file.link}
+        in_parallel(store.delete, [key for key in record.unsettled if key not in named])
+
+        def placed(files: list[File]) -> list[File]:
+            return [replace(file, aside="") if file.aside else file for file in files]
+
+        self.record = replace(
+            record,
+            checkpoints=[replace(entry, files=placed(entry.files)) for entry in record.checkpoints],
+            small_files=placed(record.small_files),
+            unsettled=[],
+        )
+
+    def tidy(self) -> None:
+        """At the end. A later writer would delete an unsettled key, whoever has used it since."""
+        if self.record != self._stored:
+            self.confirm()
+            self.settle(sweep=True)
+            self.commit(self.record)
+
+    def _write(self, record: Record) -> bool:
+        own = self._own
+        record = replace(record, writer=own.writer, host=own.host, disk=own.disk)
+        number = self._number + 1
+        self.store.put(self._key(number), plain_file_of([record.encode()]), exclusive=True)
+        # The number is free too if another writer has long since used and deleted it.
+        records = self._records()
+        if max(records, default=number) > number:
+            return False
+        self._number, self.record, self._stored = number, record, record
+        with suppress(CheckpointError):  # the one before stays, in case this one gets damaged
+            in_parallel(self.store.delete, [s.key for n, s in records.items() if n < number - 1])
+        return True
+
+    def _records(self) -> dict[int, Stored]:
+        listed = ((_RECORD.fullmatch(each.key), each) for each in self.store.list(OWN_FOLDER))
+        return {int(match[1]): each for match, each in listed if match}
+
+    def _read_newest(self, records: dict[int, Stored]) -> tuple[int, Record]:
+        damage = None
+        for number in sorted(records, reverse=True):
+            data = bytearray(min(records[number].nbytes, _LARGEST_RECORD_BYTES))
+            for _ in range(READS):
+                try:
+                    self.store.read_into(records[number], 0, memoryview(data))
+                    found = decode(bytes(data))
+                except BadFileError as error:
+                    if error.cause != "corrupt-file":
+                        raise
+                    damage = error
+                else:
+                    # What an earlier one calls unsettled may be whole files by now.
+                    newest = max(records)
+                    return newest, found if number == newest else replace(found, unsettled=[])
+        if damage is not None:
+            raise damage
+        return 0, Record()
+
+    def _key(self, number: int) -> str:
+        return f"{OWN_FOLDER}/record-{number:010}.json"
+
+    def _taken(self, by: Record) -> Taken:
+        where = f" on {by.host!r}" if by.host else ""
+        error = Taken("file-locked", f"Another run{where} has taken over {self.store.shown}.")
+        error.host = by.host
+        return error

@@ -1,0 +1,205 @@
+"""One change to a mirror: a checkpoint goes up, the record names it, and then the old ones go."""
+
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from suresave.errors import PathNotFoundError
+from suresave.mirror import following
+from suresave.mirror.record import Entry, File, Record
+from suresave.mirror.remote import Remote, in_parallel
+from suresave.mirror.reports import News
+from suresave.mirror.scanning import SMALL_BYTES, Local, Stamp
+from suresave.mirror.sources import Hashed, Sources, sample_of, sha256_of
+from suresave.mirror.watching import SmallFiles
+from suresave.storage.pipeline import plain_file_of
+from suresave.storage.reading import Extent
+from suresave.storage.stores import KeyTaken, open_object
+
+_WORTH_A_COPY_BYTES = 1 << 18
+_POINTER_BYTES = 4096
+
+
+class Uploader:
+    def __init__(self, remote: Remote, remark: Callable[[str, str], None]) -> None:
+        self._remote = remote
+        self._remark = remark
+        # By name, the local file that each object was made from. A size and a time may come twice.
+        self._made_from: dict[str, Stamp] = {}
+        self._sent: dict[tuple[str, Stamp], File] = {}  # before an attempt failed
+
+    def holds(self, local: Local, files: dict[str, File]) -> bool:
+        """`files` are the record's, by name."""
+        return all(self._is_same(files.get(name), stamp) for name, stamp in local.files.items())
+
+    def _is_same(self, file: File | None, stamp: Stamp) -> bool:
+        if file is None or (file.nbytes, file.mtime_ns) != stamp[:2]:
+            return False
+        return self._made_from.get(file.name, stamp) == stamp
+
+    def begin(self) -> None:
+        """Makes good what a failed attempt has left half done."""
+        remote = self._remote
+        remote.confirm()
+        if any(file.aside for file in remote.record.files()):
+            remote.settle(sweep=True)
+
+    def send(self, sources: Sources) -> list[File]:
+        """Into the store, under keys that no record uses."""
+        files, remote = sources.local.files, self._remote
+        known = {file.name: file for file in remote.record.files()}
+        done = {n: known[n] for n, stamp in files.items() if self._is_same(known.get(n), stamp)}
+        for (name, stamp), file in self._sent.items():
+            if files.get(name) == stamp and (file.aside or name) in remote.record.unsettled:
+                done[name] = file
+        twins = {(file.nbytes, file.sample): file for file in known.values() if not file.link}
+        planned: dict[str, tuple[File, File | None]] = {}
+
+        def plan(name: str) -> None:
+            extent = sources.extent(name)
+            file = File(name, extent.nbytes, files[name].mtime_ns, sample=sample_of(extent))
+            twin = known.get(name)
+            if twin is None or (twin.nbytes, twin.sample) != (file.nbytes, file.sample):
+                is_large = file.nbytes >= _WORTH_A_COPY_BYTES
+                twin = twins.get((file.nbytes, file.sample)) if is_large else None
+            if twin is not None and twin.sha256 != sha256_of(extent):
+                twin = None
+            if twin is not None and twin.name == name:
+                done[name] = replace(twin, mtime_ns=file.mtime_ns)
+            elif adopted := self._adopt_or_make_way(file, extent, known.get(name)):
+                done[name] = adopted
+            else:
+                aside = remote.new_aside() if twin or name in known else ""
+                planned[name] = replace(file, aside=aside), twin
+
+        def put(name: str) -> None:
+            done[name] = self._sent[name, files[name]] = self._put(sources, *planned[name])
+
+        # In the trainer's own order, so that a folder's last file still marks its end.
+        names = sorted(files.keys() - done.keys(), key=lambda name: (files[name].mtime_ns, name))
+        _in_turn(plan, names, files)
+        self._announce([file.aside or name for name, (file, _) in planned.items()])
+        _in_turn(put, [name for name in names if name in planned], files)
+        return [done[name] for name in sorted(files, key=lambda name: files[name].mtime_ns)]
+
+    def with_checkpoint(self, entry: Entry, local: Local, news: News) -> list[Entry]:
+        """It takes the place of those with which it shares a file."""
+        entries, kept = [], list[File]()
+        for other in self._remote.record.checkpoints:
+            if other.name != entry.name and local.files.keys().isdisjoint(
+                f.name for f in other.files
+            ):
+                entries.append(other)
+            elif not (local.is_folder or local.is_a_librarys):  # the user may have deleted one
+                missing = (file for file in other.files if file.name not in local.files)
+                kept += [file for file in missing if not following.is_rotated(file, news)]
+        return [*entries, replace(entry, files=[*kept, *entry.files])]
+
+    def small_files(
+        self, small: SmallFiles, entries: Sequence[Entry], here: Sequence[Local]
+    ) -> list[File]:
+        """What the record is to say of them. Those with an `aside` are still to be sent."""
+        remote, mirrored = self._remote, {entry.name for entry in entries}
+        named = {posixpath.basename(n): n for n in (*(each.name for each in here), *mirrored)}
+        files = {file.name: file for file in remote.record.small_files}
+        new = []
+        for name, target in small.links.items():
+            around = (n for n in named.values() if f"{target}/".startswith(f"{n}/"))
+            new.append(File(name, link=target, points_to=next(around, "")))
+        for name, (stamp, data) in small.contents.items():
+            text = os.fsdecode(data.strip()) if len(data) <= _POINTER_BYTES else ""
+            points_to = named.get(re.split(r"[/\\]", text.rstrip("/"))[-1], "")
+            if (old := files.get(name)) is None or (old.nbytes, old.mtime_ns) != stamp[:2]:
+                sha256 = hashlib.sha256(data).hexdigest()
+                file = File(name, len(data), stamp.mtime_ns, sha256, points_to=points_to)
+                if old is None or old.sha256 != sha256:
+                    new.append(replace(file, aside=remote.new_aside()))
+        files |= {f.name: f for f in new if not f.points_to or f.points_to in mirrored}
+        in_checkpoints = {file.name for entry in entries for file in entry.files}
+        wanted = (file for file in files.values() if file.name not in in_checkpoints)
+        return sorted(wanted, key=lambda file: (bool(file.points_to), file.name))
+
+    def commit(self, wanted: Record, small: SmallFiles, local: Local | None) -> None:
+        remote = self._remote
+        known = {file.name: file for file in remote.record.files()}
+        placed = {}
+
+        def put(file: File) -> None:
+            data = small.contents[file.name][1]
+            if adopted := self._adopt_or_make_way(file, Extent.of(data), known.get(file.name)):
+                placed[file.name] = adopted
+            else:  # the next writer deletes one that no record names
+                remote.store.put(file.aside, plain_file_of([data]))
+
+        in_parallel(put, [file for file in wanted.small_files if file.aside])
+        wanted = replace(wanted, small_files=[placed.get(f.name, f) for f in wanted.small_files])
+        used = {key for f in wanted.files() if not f.link for key in (f.name, f.aside)}
+        old = [file.name for file in known.values() if not (file.link or file.is_foreign)]
+        unused = sorted({*remote.record.unsettled, *old} - used)
+        remote.confirm()
+        remote.commit(replace(wanted, unsettled=unused))
+        self._made_from = {n: s for n, s in self._made_from.items() if n in used}
+        self._made_from |= local.files if local else {}
+        self._sent = {}
+        remote.settle()
+
+    def _announce(self, keys: list[str]) -> None:
+        """So that a later writer can sweep them. What an earlier attempt has left makes way."""
+        remote = self._remote
+        left = set(remote.record.unsettled)
+        if keys:
+            remote.confirm()
+            remote.commit(replace(remote.record, unsettled=sorted({*left, *keys})))
+        sent = {file.aside or file.name for file in self._sent.values()}
+        in_parallel(remote.store.sweep, sorted(left - sent))
+        in_parallel(remote.store.delete, sorted(left.intersection(keys)))
+
+    def _put(self, sources: Sources, file: File, twin: File | None) -> File:
+        remote, key = self._remote, file.aside or file.name
+
+        def count(nbytes: int) -> None:
+            sources.sent_bytes += nbytes
+
+        if twin is not None:
+            with suppress(PathNotFoundError):
+                remote.store.copy(twin.name, key)
+                count(file.nbytes)
+                return replace(file, sha256=twin.sha256)
+        contents = Hashed(sources.extent(file.name), count)
+        try:
+            remote.store.put(key, contents, exclusive=not file.aside)
+        except KeyTaken:  # by another, so it is not ours to delete
+            others = [each for each in remote.record.unsettled if each != key]
+            remote.record = replace(remote.record, unsettled=others)
+            raise
+        return replace(file, sha256=contents.hash.hexdigest())
+
+    def _adopt_or_make_way(self, file: File, extent: Extent, known: File | None) -> File | None:
+        """For an object of that name which no mirror has written. An equal one is used as it is."""
+        remote, store = self._remote, self._remote.store
+        is_ours = known is not None and not (known.is_foreign or known.link)
+        if is_ours or file.name in remote.record.unsettled or not (there := store.stat(file.name)):
+            return None
+        if there.nbytes == file.nbytes and (own := sha256_of(extent)) == sha256_of(
+            Extent(open_object(store, there), 0, there.nbytes)
+        ):
+            return replace(file, sha256=own, aside="", is_foreign=True)
+        remote.confirm()  # it may be the next writer's
+        aside = f"{file.name}.moved-{os.urandom(3).hex()}"
+        # One that the record names stays until the commit.
+        (store.move if known is None or known.link else store.copy)(file.name, aside)
+        words = f"{store.shown} held a {file.name} that was not in its record. It is now {aside}."
+        self._remark(f"{words} The same goes for any other such file.", "foreign")
+        return None
+
+
+def _in_turn(action: Callable[[str], None], names: list[str], files: dict[str, Stamp]) -> None:
+    """A large file has threads and buffers of its own, and the last one goes after all others."""
+    in_parallel(action, [name for name in names[:-1] if files[name].nbytes <= SMALL_BYTES])
+    for name in names:
+        if files[name].nbytes > SMALL_BYTES or name == names[-1]:
+            action(name)
