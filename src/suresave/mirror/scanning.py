@@ -20,6 +20,7 @@ from suresave.repair import candidates, resume_choice, shard_scan
 from suresave.storage import failed_saves, temporary_files
 
 SMALL_BYTES = 4 << 20
+POINTER_BYTES = 4096  # of a file such as `latest`
 
 _DEEPEST = 8
 _MOST_SMALL_FILES, _MOST_SMALL_BYTES = 200, 32 << 20
@@ -134,7 +135,7 @@ class _Scanner:
             is_torchs = recognition.has_own_suffix(base) and not weight_files.holds_weights(base)
             if is_a_librarys and not is_torchs and not _POINTER.fullmatch(base):
                 groups[()][name] = stamp
-            elif self._is_checkpoint(name):
+            elif self._is_checkpoint(name) and ("." in base or stamp.nbytes > POINTER_BYTES):
                 read = read_name(base)
                 is_alone = base.endswith(".ckpt") or candidates.is_named_best(base)
                 is_alone |= labels.is_named_so(base) or read.has_id

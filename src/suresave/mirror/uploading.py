@@ -13,7 +13,7 @@ from suresave.mirror import following
 from suresave.mirror.record import Entry, File, Record
 from suresave.mirror.remote import Remote, in_parallel
 from suresave.mirror.reports import News
-from suresave.mirror.scanning import SMALL_BYTES, Local, Stamp
+from suresave.mirror.scanning import POINTER_BYTES, SMALL_BYTES, Local, Stamp
 from suresave.mirror.sources import Hashed, Sources, sample_of, sha256_of
 from suresave.mirror.watching import SmallFiles
 from suresave.storage.pipeline import plain_file_of
@@ -21,7 +21,6 @@ from suresave.storage.reading import Extent
 from suresave.storage.stores import KeyTaken, open_object
 
 _WORTH_A_COPY_BYTES = 1 << 18
-_POINTER_BYTES = 4096
 
 
 class Uploader:
@@ -111,7 +110,7 @@ class Uploader:
             around = (n for n in named.values() if f"{target}/".startswith(f"{n}/"))
             new.append(File(name, link=target, points_to=next(around, "")))
         for name, (stamp, data) in small.contents.items():
-            text = os.fsdecode(data.strip()) if len(data) <= _POINTER_BYTES else ""
+            text = os.fsdecode(data.strip()) if len(data) <= POINTER_BYTES else ""
             points_to = named.get(re.split(r"[/\\]", text.rstrip("/"))[-1], "")
             if (old := files.get(name)) is None or (old.nbytes, old.mtime_ns) != stamp[:2]:
                 sha256 = hashlib.sha256(data).hexdigest()
