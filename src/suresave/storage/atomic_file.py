@@ -42,9 +42,16 @@ class AtomicFile:
     """
 
     def __init__(
-        self, target: PathTarget, *, trust_free_space: bool = True, access: int = os.O_WRONLY
+        self,
+        target: PathTarget,
+        *,
+        trust_free_space: bool = True,
+        access: int = os.O_WRONLY,
+        exclusive: bool = False,
     ) -> None:
+        """With `exclusive`, the commit raises `FileExistsError` instead of replacing a file."""
         self.target = target
+        self._exclusive = exclusive
         self._trust_free_space = trust_free_space
         self._access = access
         self._fd: int | None = None
@@ -154,7 +161,8 @@ class AtomicFile:
 
     def _rename_into_place(self, flush: bool) -> None:
         assert self._temporary is not None
-        replace_patiently(self._temporary, self.target.path)
+        rename = _rename_unless_taken if self._exclusive else replace_patiently
+        rename(self._temporary, self.target.path)
         self._temporary, self.replaced = None, True
         if flush:
             system.flush_folder(self.target.folder)
@@ -278,6 +286,20 @@ def replace_patiently(temporary: str, path: str) -> None:
 
     backoff = Backoff(_LOCKED_PAUSES_SECONDS)
     retry(replace, lambda error: isinstance(error, faults.FileHeld) and backoff.pause())
+
+
+def _rename_unless_taken(temporary: str, path: str) -> None:
+    """In one step where there are hard links, and on Windows. Elsewhere two racers may both win."""
+    with suppress(OSError):
+        if os.name == "nt":
+            return os.rename(temporary, path)  # which never replaces there
+        os.link(temporary, path)
+    if not os.path.lexists(path):
+        return replace_patiently(temporary, path)
+    # The link's own answer is not enough: NFS may lose it, and then refuse the repeated request.
+    if os.name == "nt" or not os.path.samestat(os.lstat(temporary), os.lstat(path)):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+    return _delete(temporary)
 
 
 def _opened(open_one: Callable[[], int | None]) -> int | None:

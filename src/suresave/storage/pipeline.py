@@ -4,6 +4,7 @@
 """
 
 import errno
+import io
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -23,6 +24,7 @@ from suresave.storage.workers import Workers
 THREADS = 4
 # Direct I/O leaves the page cache to the training data. A small file is quicker through the cache.
 _DIRECT_FROM_BYTES = 32 << 20
+_FROM_CONTENTS = "_is_from_contents"
 
 Source = TypeVar("Source")
 Piece = bytes | Extent
@@ -70,6 +72,28 @@ def stream(contents: Contents, sink: Sink) -> None:
     Workers(one_pass.work, one_pass.stop, 0 if alone else min(THREADS, chunk_count) - 1).run()
 
 
+def gather(contents: Contents) -> bytes:
+    """All of it at once, which is for small contents."""
+    sink = OrderedSink((file := io.BytesIO()).write)
+    stream(contents, sink)
+    return file.getvalue()
+
+
+class OrderedSink:
+    in_order = on_calling_thread = True
+
+    def __init__(self, write: Callable[[memoryview], object]) -> None:
+        self._write = write
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._write(data)
+
+
+def is_from_contents(error: Exception) -> bool:
+    """Whether `stream` got it from the data's side, so that the sink is not to blame."""
+    return _FROM_CONTENTS in vars(error)
+
+
 class _Pass:
     def __init__(self, contents: Contents, sink: Sink) -> None:
         self._contents = contents
@@ -96,12 +120,16 @@ class _Pass:
 
         while (start := self._claim()) is not None:
             stop = min(start + CHUNK_BYTES, contents.nbytes)
-            chunk = contents.chunk(start, stop, scratch)
-            prepared = framer.prepare(start, chunk) if framer else None
-            if not self._await_turn(start):
-                return
-            if framer:
-                framer.seal(start, chunk, prepared)
+            try:
+                chunk = contents.chunk(start, stop, scratch)
+                prepared = framer.prepare(start, chunk) if framer else None
+                if not self._await_turn(start):
+                    return
+                if framer:
+                    framer.seal(start, chunk, prepared)
+            except Exception as error:
+                vars(error)[_FROM_CONTENTS] = True
+                raise
             if sink.in_order:
                 sink.write(start, chunk)
             self._pass_turn(stop)
@@ -126,6 +154,8 @@ class _Pass:
 
 class Payload(ABC, Generic[Source]):
     """Sources in the file's order (a `Contents`). A subclass knows how to copy from them."""
+
+    refills_cheaply = True  # any small range, in any order, a second time
 
     def __init__(
         self,

@@ -91,15 +91,18 @@ def discard(path: str) -> None:
             os.unlink(path)
 
 
-def is_abandoned(path: str) -> bool:
-    """Of one that names its writer: whether that is dead for certain."""
+def is_abandoned(path: str, *, patient: bool = True) -> bool:
+    """Of one that names its writer: whether that is dead for certain.
+
+    Unless `patient`, a writer on another machine counts as dead at once.
+    """
     writer = re.search(_WRITER, os.path.basename(path))
     assert writer is not None
     try:
         if writer["host"] == _host_tag():
             if _is_running(int(writer["pid"]), int(writer["started"])):
                 return False
-        elif time.time() - os.lstat(path).st_mtime < _FOREIGN_AGE_SECONDS:
+        elif patient and time.time() - os.lstat(path).st_mtime < _FOREIGN_AGE_SECONDS:
             return False
         # A writer in another container has the same host name, and an id that we cannot see.
         return os.path.islink(path) or not system.is_marked_live(path)

@@ -5,12 +5,18 @@ and repeats what may pass for up to about half a minute. It then raises a `Stora
 the cause and holds no secret: a `PathNotFoundError` for a missing key, but not a missing bucket.
 """
 
+import errno
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from suresave.errors import StorageError
+from suresave.storage import faults
 from suresave.storage.pipeline import Contents
+from suresave.storage.reading import Extent, Reader, Window
+
+_READ_AHEAD_BYTES = 1 << 18
 
 
 class Stored(NamedTuple):
@@ -34,8 +40,8 @@ class Store(ABC):
         """All objects below `folder`, at any depth. Raises if the store itself is not there."""
 
     @abstractmethod
-    def read_into(self, stored: Stored, offset: int, view: memoryview) -> None:
-        """Fill `view` from that version. If the key has another by now, the cause is file-locked."""
+    def read_into(self, stored: Stored, offset: int, *views: memoryview) -> None:
+        """Fill the views in turn. If the key has another version by now, it is file-locked."""
 
     @abstractmethod
     def put(self, key: str, contents: Contents, *, exclusive: bool = False) -> None:
@@ -51,7 +57,8 @@ class Store(ABC):
 
     def move(self, source: str, target: str) -> None:
         self.copy(source, target)
-        self.delete(source)
+        if source != target:
+            self.delete(source)
 
     @abstractmethod
     def delete(self, key: str) -> None:
@@ -60,3 +67,44 @@ class Store(ABC):
     @abstractmethod
     def sweep(self, key: str) -> None:
         """Discard the unfinished uploads to that key, whoever began them."""
+
+    def _name(self, key: str) -> str:
+        return f"{self.shown.rstrip('/')}/{key}" if key else self.shown
+
+    def _checked(self, key: str) -> str:
+        if "\0" in key or {"", ".", ".."} & set(key.split("/")):
+            raise failure(errno.EINVAL, f"{key!r} names no file inside {self.shown}.")
+        return key
+
+    def _missing(self, key: str) -> StorageError:
+        return failure(errno.ENOENT, f"There is no {self._name(key)}.")
+
+    def _changed(self, key: str) -> StorageError:
+        words = f"{self._name(key)} was replaced while it was being read.\nRead it again."
+        return failure(errno.EBUSY, words)
+
+    def _taken(self, key: str) -> KeyTaken:
+        error = KeyTaken("bad-path", f"{self._name(key)} exists already.")
+        error.errno = errno.EEXIST
+        return error
+
+
+def failure(code: int, message: str) -> StorageError:
+    """With the cause and the class that a disk's error of this code has. EINVAL is bad-path."""
+    return faults.as_checkpoint_error(OSError(code, message.partition("\n")[0], ""), message, None)
+
+
+def open_object(store: Store, stored: Stored) -> Reader:
+    return _ObjectReader(store, stored)
+
+
+class _ObjectReader(Reader):
+    def __init__(self, store: Store, stored: Stored) -> None:
+        self._store, self._stored = store, stored
+        self.start, self.nbytes = 0, stored.nbytes
+        self.file = io.BufferedReader(Window(Extent(self, 0, self.nbytes)), _READ_AHEAD_BYTES)
+
+    def _read_some(self, offset: int, view: memoryview) -> int:
+        view = view[: max(0, self.nbytes - offset)]
+        self._store.read_into(self._stored, offset, view)
+        return len(view)

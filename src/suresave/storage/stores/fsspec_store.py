@@ -1,0 +1,345 @@
+"""Any other scheme, through the user's fsspec and its package for that scheme."""
+
+import errno
+import os
+import posixpath
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import fsspec
+from fsspec.implementations.cached import CachingFileSystem
+from zlib_ng.zlib_ng import crc32
+
+from suresave.errors import CheckpointError, StorageError
+from suresave.storage import faults, temporary_files
+from suresave.storage.buffers import CHUNK_BYTES
+from suresave.storage.pipeline import (
+    Contents,
+    OrderedSink,
+    gather,
+    is_from_contents,
+    plain_file_of,
+    stream,
+)
+from suresave.storage.reading import Extent
+from suresave.storage.retries import Backoff, Result, retry
+from suresave.storage.stores.redaction import split_query, without_secrets, words_of
+from suresave.storage.stores.store import Store, Stored, failure, open_object
+from suresave.storage.threads import Event, try_to_start
+
+# These have buckets and no folders, and show a file only when all of it has arrived.
+_OBJECT_STORES = {"abfs", "az", "gcs", "gs", "s3", "oss"}
+_PACKAGES = {
+    "adlfs": "abfs abfss az adl",
+    "gcsfs": "gcs gs",
+    "s3fs": "s3 s3a",
+    "paramiko": "sftp ssh",
+}
+_PACKAGES |= {"aiohttp": "http https", "huggingface_hub": "hf", "smbprotocol": "smb"}
+_VERSION_FIELDS = "etag ETag generation mtime LastModified last_modified modify created".split()  # noqa: SIM905
+_MOST_BLOCKS = 50_000  # Azure's limit
+_READ_BYTES = 4 << 20
+_ANSWER_SECONDS = 25.0  # clients retry for minutes by themselves
+_PAUSES_SECONDS = (0.1, 0.5, 2.0)
+
+
+class FsspecStore(Store):
+    def __init__(self, url: str) -> None:
+        self.shown, self._url = without_secrets(url), url
+        self._opened: tuple[int, Any, str] | None = None
+        for scheme in re.findall(r"(?:^|::)([\w+.-]+)(?=::|://)", self.shown):
+            try:
+                fsspec.get_filesystem_class(scheme)
+            except ValueError:
+                words = f"fsspec knows no scheme {scheme}, as in {self.shown}.\nCorrect the URL."
+                raise failure(errno.EINVAL, words) from None
+            except ImportError as error:
+                missing = getattr(error.__cause__, "name", None) or scheme
+                package = next((p for p, s in _PACKAGES.items() if scheme in s.split()), missing)
+                words = f"{self.shown} needs {package}, which is not installed or does not load."
+                raise failure(errno.EINVAL, f"{words}\nRun: pip install {package}") from None
+
+    def stat(self, key: str) -> Stored | None:
+        return self._try(self._checked(key), lambda: self._stat(key))
+
+    def list(self, folder: str = "") -> Iterator[Stored]:
+        def find() -> dict[str, Any]:
+            _in_time(self._require_bucket)
+            return self._fs.find(self._path(folder), detail=True)  # type: ignore[no-any-return]
+
+        folder = folder and self._checked(folder.rstrip("/"))
+        for path, info in sorted(self._try(folder, find).items()):
+            key = path.lstrip("/").removeprefix(self._open()[1].strip("/")).lstrip("/")
+            is_inside = key.startswith(folder and f"{folder}/") and not key.endswith("/")
+            if key and is_inside and not temporary_files.is_of_kind(key, "tmp"):
+                yield _stored(key, info)
+
+    def read_into(self, stored: Stored, offset: int, *views: memoryview) -> None:
+        def read() -> None:
+            data, position = memoryview(b""), offset
+            stop = offset + sum(map(len, views))
+            for view in views:
+                while view:
+                    if not data:
+                        end = min(position + _READ_BYTES, stop)
+                        data = memoryview(self._fs.cat_file(path, start=position, end=end))
+                        if len(data) != end - position:
+                            raise OSError(errno.EIO, "it does not give that range")
+                        position = end
+                    count = min(len(view), len(data))
+                    view[:count] = data[:count]
+                    view, data = view[count:], data[count:]
+
+        def read_that_version() -> None:
+            try:
+                read()
+            finally:  # fsspec cannot ask for one
+                if (now := self._stat(stored.key)) != stored:
+                    raise self._changed(stored.key) if now else self._missing(stored.key)
+
+        path = self._try(self._checked(stored.key), lambda: self._path(stored.key))
+        self._try(stored.key, read_that_version)
+
+    def put(self, key: str, contents: Contents, *, exclusive: bool = False) -> None:
+        def look() -> None:
+            with suppress(PermissionError):  # writing may be all that is allowed
+                if self.stat(key) and exclusive:
+                    raise self._taken(key)
+
+        def put_whole() -> None:
+            try:
+                self._fs.pipe_file(
+                    self._path(key), data, **({"mode": "create"} if exclusive else {})
+                )
+            except FileExistsError:  # perhaps against itself, after a lost reply
+                stored = self._stat(key)
+                is_alike = stored and stored.nbytes == len(data)
+                if not (is_alike and self._fs.cat_file(self._path(key)) == data):
+                    raise self._taken(key) from None
+
+        def write(aside: str) -> None:
+            block_bytes = max(CHUNK_BYTES, -(-contents.nbytes // _MOST_BLOCKS))
+            file = self._fs.open(aside, "wb", block_size=block_bytes)
+            try:
+                stream(contents, OrderedSink(file.write))
+            except BaseException:
+                with suppress(Exception):
+                    _abandon(file)
+                raise
+            file.close()
+            if (nbytes := self._fs.size(aside)) != contents.nbytes:
+                raise OSError(errno.EIO, f"only {nbytes:,} of {contents.nbytes:,} bytes arrived")
+            if exclusive:
+                look()
+
+        look()
+        if contents.nbytes <= CHUNK_BYTES and self._is_object_store:
+            data = gather(contents)
+            self._try(key, put_whole)
+        else:
+            self._try(key, lambda: self._aside(key, write), contents.hold)
+
+    def copy(self, source: str, target: str) -> None:
+        def copy(to: str) -> None:
+            self._fs.cp_file(self._path(source), to)
+
+        if (stored := self.stat(source)) is None:
+            raise self._missing(source)
+        self._checked(target)
+        if type(self._fs).cp_file is fsspec.AbstractFileSystem.cp_file:
+            self.put(target, plain_file_of([Extent(open_object(self, stored), 0, stored.nbytes)]))
+        elif self._is_object_store:
+            self._try(target, lambda: copy(self._path(target)))
+        else:
+            self._try(target, lambda: self._aside(target, copy))
+
+    def delete(self, key: str) -> None:
+        if self.stat(key):
+            self._try(key, lambda: self._remove(self._path(key)))
+
+    def sweep(self, key: str) -> None:
+        def sweep() -> None:
+            _in_time(self._require_bucket)
+            with suppress(FileNotFoundError):
+                for path in self._fs.ls(posixpath.dirname(self._path(key)), detail=False):
+                    if path.endswith(_ending_for(key)) and temporary_files.is_of_kind(path, "tmp"):
+                        self._remove(path)
+
+        self._try(self._checked(key), sweep)
+
+    def _aside(self, key: str, write: Callable[[str], None]) -> None:
+        """A file object publishes what it has, also after an error. So it never gets the key."""
+        fs, path = self._fs, self._path(key)
+        folder = posixpath.dirname(path)
+        name = os.path.basename(temporary_files.new_path(""))
+        aside = posixpath.join(folder, f"{name.rpartition('-')[0]}{_ending_for(key)}")
+        try:
+            if not self._is_object_store:
+                fs.makedirs(folder, exist_ok=True)
+            write(aside)
+            # The general `mv` takes [ and * for patterns.
+            is_rename = (
+                not self._is_object_store and type(fs).mv is not fsspec.AbstractFileSystem.mv
+            )
+            (fs.mv if is_rename else fs.cp_file)(aside, path)
+        finally:
+            with suppress(Exception):
+                _in_time(lambda: self._remove(aside), seconds=3)
+
+    def _remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(path)
+
+    def _stat(self, key: str) -> Stored | None:
+        def stat() -> Stored | None:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if (info := self._fs.info(self._path(key)))["type"] == "file":
+                    return _stored(key, info)
+            self._require_bucket()
+            return None
+
+        return _in_time(stat)
+
+    def _require_bucket(self) -> None:
+        if self._is_object_store:
+            bucket = self._open()[1].partition("/")[0]
+            try:
+                self._fs.info(bucket)
+            except FileNotFoundError:
+                words = (
+                    f"The bucket of {self.shown} does not exist.\nCreate it, or correct the URL."
+                )
+                raise failure(errno.EINVAL, words) from None
+
+    @property
+    def _fs(self) -> Any:
+        fs = self._open()[0]
+        fs.invalidate_cache()  # not every one heeds use_listings_cache
+        return fs
+
+    @property
+    def _is_object_store(self) -> bool:
+        schemes = self._open()[0].protocol
+        return not _OBJECT_STORES.isdisjoint([schemes] if isinstance(schemes, str) else schemes)
+
+    def _open(self) -> tuple[Any, str]:
+        if self._opened is None or self._opened[0] != os.getpid():  # a fork has lost its loop
+            url = self._url if "::" in self._url else split_query(self._url)[0]
+            fs, root = fsspec.core.url_to_fs(
+                url, use_listings_cache=False, skip_instance_cache=True
+            )
+            while isinstance(fs, CachingFileSystem):  # which would serve an old version
+                fs = fs.fs
+            self._opened = os.getpid(), fs, split_query(root)[0]
+        return self._opened[1:]
+
+    def _path(self, key: str) -> str:
+        root = self._open()[1]
+        query = split_query(self._url)[1] if root.startswith(("http://", "https://")) else ""
+        return (posixpath.join(root, key) if key else root) + query
+
+    def _try(
+        self, key: str, action: Callable[[], Result], can_repeat: Callable[[], bool] = lambda: True
+    ) -> Result:
+        def attempt() -> Result:
+            try:
+                return action()
+            except Exception as error:
+                if isinstance(error, CheckpointError) or is_from_contents(error):
+                    raise
+                ours = self._explained(error, key)
+            raise ours  # out here, so that the client's error is not chained to it
+
+        def after_error(error: Exception) -> bool:
+            may_pass = isinstance(error, StorageError) and error.errno == errno.EIO
+            return may_pass and not is_from_contents(error) and can_repeat() and backoff.pause()
+
+        backoff = Backoff(_PAUSES_SECONDS)
+        return retry(attempt, after_error)
+
+    def _explained(self, error: Exception, key: str) -> StorageError:
+        name, said = self._name(key), f"{type(error).__name__}: {words_of(error, self._url)}"
+        code = _code_of(error)
+        if code == errno.EACCES:
+            words = (
+                f"Access to {name} is denied ({said}).\nCheck the credentials, and their rights."
+            )
+        elif code in (errno.ENOSPC, errno.EDQUOT):
+            words = f"There is no room for {name} ({said}).\nDelete files, or get more room."
+        elif code == errno.EINVAL:
+            words = f"{name} cannot be used that way ({said}).\nCheck the URL."
+        elif code == errno.ESHUTDOWN:
+            words = f"fsspec cannot reach {name} after a fork or while Python exits ({said}).\n"
+            words += "Save earlier, or in a process that was spawned."
+        else:
+            words = f"{name} fails or cannot be reached ({said}).\nCheck the network and the URL."
+        return failure(code, words)
+
+
+def _code_of(error: BaseException) -> int:
+    """Each client has errors of its own, and wraps them in others."""
+    outermost = error
+    for _ in range(10):
+        status = getattr(error, "status_code", None) or getattr(error, "status", None)
+        status = status or getattr(error, "code", None)
+        words = f"{type(error).__name__} {error}".lower()
+        if isinstance(error, RuntimeError) and re.search("fork-safe|shutdown|new thread", words):
+            return errno.ESHUTDOWN
+        if isinstance(error, OSError) and faults.cause_of(error) in faults.NO_ROOM:
+            return error.errno or errno.ENOSPC
+        if isinstance(error, PermissionError) or status in (401, 403):
+            return errno.EACCES
+        if re.search(r"credential|authenticat|unable to connect to account|^error_perm 530", words):
+            return errno.EACCES
+        if isinstance(error, TimeoutError):
+            return errno.ETIMEDOUT
+        if isinstance(error, ConnectionError):
+            return errno.EIO
+        if (inner := error.__cause__ or error.__context__) is None:
+            break
+        error = inner
+    unusable = FileNotFoundError, IsADirectoryError, NotADirectoryError, FileExistsError
+    is_bad = isinstance(outermost, (*unusable, NotImplementedError, ValueError, TypeError))
+    return errno.EINVAL if is_bad or status in (400, 404) else errno.EIO
+
+
+def _in_time(call: Callable[[], Result], seconds: float | None = None) -> Result:
+    """For a request that moves no data."""
+    outcome: list[Any] = []
+    done = Event()
+
+    def run() -> None:
+        try:
+            outcome.append(call())
+        except BaseException as error:
+            outcome.append(error)
+        done.set()
+
+    if not try_to_start(threading.Thread(target=run, name="suresave", daemon=True)):
+        return call()
+    if not done.wait(seconds := seconds or _ANSWER_SECONDS):
+        raise TimeoutError(f"no answer in {seconds:g} seconds")
+    if isinstance(outcome[0], BaseException):
+        raise outcome.pop()
+    return outcome[0]  # type: ignore[no-any-return]
+
+
+def _abandon(file: Any) -> None:
+    if isinstance(file, fsspec.spec.AbstractBufferedFile):
+        file.closed = True  # or it uploads the rest when it is dropped
+        file.discard()
+    else:
+        file.close()
+
+
+def _ending_for(key: str) -> str:
+    """Of a temporary file's name, so that a sweep can tell whose it is."""
+    return f"-{crc32(key.encode(errors='replace')):08x}.tmp"
+
+
+def _stored(key: str, info: dict[str, Any]) -> Stored:
+    version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
+    return Stored(key, info["size"], f"{info['size']}-{version}".replace('"', ""))

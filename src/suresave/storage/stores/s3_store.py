@@ -1,0 +1,307 @@
+"""S3 and the stores that speak its protocol."""
+
+import errno
+import os
+import re
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import botocore.exceptions
+
+from suresave.storage.buffers import CHUNK_BYTES
+from suresave.storage.pipeline import Contents, gather, plain_file_of
+from suresave.storage.reading import Extent
+from suresave.storage.stores.redaction import without_secrets
+from suresave.storage.stores.s3_client import Damaged, Refused, once, persistently
+from suresave.storage.stores.s3_parts import Body, Parts, SourceChanged, part_bytes_for
+from suresave.storage.stores.store import Store, Stored, failure, open_object
+from suresave.storage.threads import try_to_start
+from suresave.storage.workers import for_each_index
+
+_TOKEN = "suresave-token"  # in an object's metadata: by it a writer knows its own
+_LARGEST_PART_BYTES = 5 << 30
+_COPY_PART_BYTES = 256 << 20  # one request may copy 5 GB, but is silent for all that time
+_COPY_THREADS = 8
+_READ_BYTES = 256 << 10
+_ABORT_SECONDS = 3
+_NOT_UNDERSTOOD = {"NotImplemented", "InvalidArgument", "InvalidRequest", "MalformedXML"}
+
+Request = Callable[[Any], Any]  # is given the client
+
+
+class S3Store(Store):
+    def __init__(self, url: str) -> None:
+        self.shown = without_secrets(url).rstrip("/")
+        if without_secrets(url) != url:
+            advice = "Leave them out, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            raise failure(errno.EINVAL, f"The URL {self.shown} holds credentials.\n{advice}")
+        self._bucket, _, prefix = url.partition("://")[2].rstrip("/").partition("/")
+        if not re.fullmatch(r"[\w.:-]+", self._bucket, re.ASCII):
+            raise failure(errno.EINVAL, f"{url} names no bucket.\nWrite s3://BUCKET/FOLDER.")
+        self._prefix = prefix and f"{prefix}/"
+        self._takes_crc = True
+
+    def stat(self, key: str) -> Stored | None:
+        with self._explained(key):
+            reply = self._head(key)
+        return reply and Stored(key, reply["ContentLength"], _version(reply))
+
+    def list(self, folder: str = "") -> Iterator[Stored]:
+        prefix = self._prefix + (folder and f"{self._checked(folder.rstrip('/'))}/")
+        page = {"Bucket": self._bucket, "Prefix": prefix}
+        while True:
+            with self._explained(folder):
+                reply = persistently(lambda s3: s3.list_objects_v2(**page))
+            for entry in reply.get("Contents", []):
+                if not entry["Key"].endswith("/"):  # a console's mark for a folder
+                    yield Stored(entry["Key"][len(self._prefix) :], entry["Size"], _version(entry))
+            if not reply.get("IsTruncated"):
+                return
+            page["ContinuationToken"] = reply["NextContinuationToken"]
+
+    def read_into(self, stored: Stored, offset: int, *views: memoryview) -> None:
+        at, stop = self._at(stored.key), offset + sum(map(len, views))
+        left = deque(filter(None, views))
+
+        def read_the_rest(s3: Any) -> None:
+            nonlocal offset
+            pin = {"IfMatch": f'"{stored.version}"'} if stored.version else {}
+            reply = s3.get_object(**at, Range=f"bytes={offset}-{stop - 1}", **pin)
+            try:
+                if _version(reply) != stored.version:
+                    raise self._changed(stored.key)
+                if reply["ContentLength"] != stop - offset:
+                    raise failure(errno.EIO, f"{self._name(stored.key)} does not give that range.")
+                while left:
+                    data = reply["Body"].read(min(len(left[0]), _READ_BYTES))
+                    if not data:
+                        raise botocore.exceptions.ResponseStreamingError(error="it ends early")
+                    view, offset = left.popleft(), offset + len(data)
+                    view[: len(data)] = data
+                    if len(view) > len(data):
+                        left.appendleft(view[len(data) :])
+            finally:
+                reply["Body"].close()
+
+        if left:
+            with self._explained(stored.key, if_unmet=self._changed):
+                persistently(read_the_rest, lambda: offset)
+
+    def put(self, key: str, contents: Contents, *, exclusive: bool = False) -> None:
+        if part_bytes_for(contents.nbytes) > _LARGEST_PART_BYTES:
+            raise failure(errno.EFBIG, f"{self._name(key)} is too large for S3.\nSave in shards.")
+        condition = {"IfNoneMatch": "*"} if exclusive else {}
+        with self._explained(key, if_unmet=self._taken):
+            if contents.nbytes <= CHUNK_BYTES:
+                return self._put_whole(key, memoryview(gather(contents)), condition)
+            refill, with_crc = True, self._takes_crc
+            while True:
+                try:
+                    self._put_parts(key, Parts(contents, refill=refill), condition, with_crc)
+                    self._takes_crc = with_crc
+                    return None
+                except SourceChanged:  # as by another thread's training, which stock torch allows
+                    if not (refill and contents.hold()):
+                        raise
+                    refill = False
+                except Refused as refused:
+                    if not (with_crc and refused.code in _NOT_UNDERSTOOD and contents.hold()):
+                        raise
+                    with_crc = False
+
+    def copy(self, source: str, target: str) -> None:
+        if (stored := self.stat(source)) is None:
+            raise self._missing(source)
+        at, nbytes = self._at(target), stored.nbytes
+        origin: dict[str, Any] = {"CopySource": self._at(source), "WorkBytes": nbytes}
+        if stored.version:
+            origin["CopySourceIfMatch"] = f'"{stored.version}"'
+        step = max(_COPY_PART_BYTES, part_bytes_for(nbytes))
+
+        def copy_parts(upload: dict[str, str], done: dict[int, Any]) -> None:
+            def copy_part(index: int) -> None:
+                span = f"bytes={index * step}-{min(index * step + step, nbytes) - 1}"
+                part = origin | {
+                    "PartNumber": index + 1,
+                    "CopySourceRange": span,
+                    "WorkBytes": step,
+                }
+                reply = persistently(lambda s3: s3.upload_part_copy(**upload, **part))
+                done[index + 1] = {"ETag": reply["CopyPartResult"]["ETag"]}
+
+            for_each_index(-(-nbytes // step), copy_part, _COPY_THREADS)
+
+        with self._explained(target, if_unmet=lambda _: self._changed(source)):
+            try:
+                if nbytes > step:
+                    return self._upload(target, nbytes, copy_parts, {}, {})
+                mark = _new_mark()
+                copy = at | origin | mark | {"MetadataDirective": "REPLACE"}
+                return self._commit(target, mark, lambda s3: s3.copy_object(**copy))
+            except Refused as refused:
+                if refused.code == "NoSuchKey":
+                    raise self._missing(source) from None
+                if refused.code not in {*_NOT_UNDERSTOOD, "MissingContentLength"}:
+                    raise
+        return self.put(target, plain_file_of([Extent(open_object(self, stored), 0, nbytes)]))
+
+    def delete(self, key: str) -> None:
+        with suppress(FileNotFoundError), self._explained(key):
+            persistently(lambda s3: s3.delete_object(**self._at(key)))
+
+    def sweep(self, key: str) -> None:
+        at = self._at(key)
+        page = {"Bucket": self._bucket, "Prefix": at["Key"]}
+        with self._explained(key):
+            # They come in the order of their keys, so this key's are first.
+            reply = _unless_gone(lambda s3: s3.list_multipart_uploads(**page))
+            for upload in reply.get("Uploads", []):
+                if upload["Key"] == at["Key"]:
+                    abort = at | {"UploadId": upload["UploadId"]}
+                    _unless_gone(lambda s3, abort=abort: s3.abort_multipart_upload(**abort))  # type: ignore[misc]
+
+    def _put_whole(self, key: str, data: memoryview, condition: dict[str, str]) -> None:
+        mark, body = _new_mark(), Body(len(data), lambda: iter([data]))
+        put = self._at(key) | mark | body.checksum(with_crc=False)
+
+        def request(s3: Any) -> None:
+            if not _is_intact(s3.put_object(**put, **condition, Body=body.seek(0)), body):
+                condition.clear()  # what is there now is ours
+                raise Damaged
+
+        self._commit(key, mark, request, lambda reply: _is_intact(reply, body))
+
+    def _put_parts(self, key: str, parts: Parts, condition: dict[str, str], with_crc: bool) -> None:
+        def send_all(upload: dict[str, str], done: dict[int, Any]) -> None:
+            def send(number: int, body: Body) -> None:
+                checksum = body.checksum(with_crc)
+
+                def request(s3: Any) -> None:
+                    with parts.connection():
+                        part = upload | checksum | {"PartNumber": number, "Body": body.seek(0)}
+                        reply = s3.upload_part(**part)
+                    # A store that knows this checksum sends it back.
+                    is_checked = with_crc and checksum.items() <= reply.items()
+                    if not (is_checked or _is_intact(reply, body)):
+                        raise Damaged
+                    done[number] = {"ETag": reply["ETag"], **(checksum if with_crc else {})}
+
+                persistently(request)
+
+            parts.run(send)
+
+        options = {"ChecksumAlgorithm": "CRC32"} if with_crc else {}
+        self._upload(key, parts.nbytes, send_all, options, condition)
+
+    def _upload(
+        self,
+        key: str,
+        nbytes: int,
+        send_all: Callable[[dict[str, str], dict[int, Any]], None],
+        options: dict[str, str],
+        condition: dict[str, str],
+    ) -> None:
+        """In parts. `send_all` is given what names the upload, and enters each part's receipt."""
+        at, mark, done = self._at(key), _new_mark(), dict[int, Any]()
+        reply = persistently(lambda s3: s3.create_multipart_upload(**at, **mark, **options))
+        upload = at | {"UploadId": reply["UploadId"]}
+        try:
+            send_all(upload, done)
+            parts = [{"PartNumber": number, **done[number]} for number in sorted(done)]
+            end = upload | condition | {"MultipartUpload": {"Parts": parts}, "WorkBytes": nbytes}
+            self._commit(key, mark, lambda s3: s3.complete_multipart_upload(**end))
+        except BaseException:
+            _abort(upload)
+            raise
+
+    def _commit(
+        self, key: str, mark: dict[str, Any], request: Request, is_intact: Request = bool
+    ) -> None:
+        """A repeated request fails against what the first has done, if only its reply was lost."""
+        try:
+            persistently(request)
+        except Refused as refused:
+            reply = None
+            if refused.may_pass:
+                reply = once(lambda s3: s3.head_object(**self._at(key)))
+            elif refused.is_repeat:
+                try:
+                    reply = self._head(key)
+                except Refused as unread:
+                    if unread.may_pass:
+                        raise
+            metadata = {
+                name.lower(): value for name, value in (reply or {}).get("Metadata", {}).items()
+            }
+            if not (mark["Metadata"].items() <= metadata.items() and is_intact(reply)):
+                raise
+
+    def _head(self, key: str) -> Any:
+        at = self._at(key)
+        try:
+            return persistently(lambda s3: s3.head_object(**at))
+        except Refused as refused:
+            if refused.may_pass or not refused.status:
+                raise
+        try:  # the reply to HEAD has no body, which would say what is wrong
+            persistently(lambda s3: s3.get_object(**at, Range="bytes=0-0")["Body"].close())
+        except Refused as refused:
+            if refused.code == "NoSuchKey":
+                return None
+            if refused.code != "InvalidRange":
+                raise
+        return persistently(lambda s3: s3.head_object(**at))  # it has just come
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + self._checked(key)}
+
+    @contextmanager
+    def _explained(
+        self, key: str, if_unmet: Callable[[str], Exception] | None = None
+    ) -> Iterator[None]:
+        try:
+            yield
+        except Refused as refused:
+            if refused.status in (412, 416) and if_unmet:
+                raise if_unmet(key) from None
+            raise refused.explained(self._name(key), self._bucket) from None
+
+
+def _new_mark() -> dict[str, Any]:
+    return {"Metadata": {_TOKEN: os.urandom(16).hex()}}
+
+
+def _version(reply: dict[str, Any]) -> str:
+    return str(reply.get("ETag", "")).strip('"')
+
+
+def _is_intact(reply: dict[str, Any], body: Body) -> bool:
+    """As far as the ETag tells. It is the MD5 of what has arrived, unless that is encrypted."""
+    is_md5 = re.fullmatch("[0-9a-f]{32}", etag := _version(reply).lower())
+    is_encrypted = reply.get("ServerSideEncryption") or reply.get("SSECustomerAlgorithm")
+    return bool(is_encrypted or not is_md5) or etag == body.md5.hex()
+
+
+def _unless_gone(request: Request) -> Any:
+    try:
+        return persistently(request)
+    except Refused as refused:
+        if refused.code != "NoSuchUpload":
+            raise
+    return {}
+
+
+def _abort(upload: dict[str, str]) -> None:
+    """Neither Ctrl+C nor the error that led here waits long for it. A sweep gets what it leaves."""
+
+    def abort() -> None:
+        with suppress(Refused):
+            persistently(lambda s3: s3.abort_multipart_upload(**upload))
+
+    if try_to_start(thread := threading.Thread(target=abort, name="suresave", daemon=True)):
+        thread.join(_ABORT_SECONDS)
+    else:
+        once(lambda s3: s3.abort_multipart_upload(**upload))
