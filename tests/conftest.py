@@ -38,6 +38,14 @@ if sys.platform != "win32":
     collect_ignore = ["windows"]
 
 
+def pytest_collection_modifyitems(config, items):
+    """Whatever `-m` selects, no cloud client is made where it could reach another machine."""
+    with_clients = [item for item in items if item.get_closest_marker("stores")]
+    if with_clients and not servers.is_isolated():
+        items[:] = [item for item in items if not item.get_closest_marker("stores")]
+        config.hook.pytest_deselected(items=with_clients)
+
+
 @pytest.fixture
 def mount(tmp_path):
     """Mounts a file system for this test: `mount("-t", "ramfs", "ramfs")`."""

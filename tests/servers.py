@@ -13,10 +13,16 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from tests import rigs
 
 KEY, SECRET = "testkey", "testsecret"
 AZURE_ACCOUNT, AZURE_KEY = "testaccount", base64.b64encode(b"a secret of the tests").decode()
+
+
+def is_isolated():
+    return [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
 
 
 def minio(folder):
@@ -41,9 +47,8 @@ def rclone_s3(folder):
 
 @contextmanager
 def _server(folder, command, variables, is_ready=lambda port: True):
-    interfaces = [name for _, name in socket.if_nameindex()]
-    if interfaces != ["lo"]:
-        raise RuntimeError(f"this network has {interfaces}: start it through .ci/stages/stores")
+    if not is_isolated():
+        raise RuntimeError("this network has more than loopback: start it by .ci/stages/stores")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = command.format(port=port).split()
