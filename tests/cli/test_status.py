@@ -15,7 +15,7 @@ from suresave.cli import _program
 from suresave.events import Kind
 from suresave.protection import journal, liveness
 from tests import rigs
-from tests.journals import GB, event, lines, saved
+from tests.journals import GB, event, lag, lines, mirrored, of_mirror, saved
 from tests.stored.releases import HOME
 
 DAY = 86400
@@ -135,6 +135,59 @@ def test_before_its_first_save_it_has_the_checkpoint_that_it_resumed_from(runs, 
     assert "checkpoint-5 (3.0 kB, 3 days ago), which it resumed from" in status()
 
 
+def test_it_shows_how_far_each_mirror_is_behind_and_what_was_restored(runs):
+    now = time.time()
+    entries = [
+        of_mirror("restored", now - 900, path="/w/out/step1.pt", nbytes=GB, seconds=9, step=1),
+        mirrored(now - 800, 2),
+        lag(now - 700, 0, mirror="/mnt/copy"),
+        of_mirror("mirror-outage", now - 500, cause="storage-lost"),
+        event("restarted", now - 400),
+        lag(now - 300, 2, now - 600),
+    ]
+    write(runs, [started(folder="/w"), *entries])
+    shown = status("120000")
+    for words in (
+        "mirror      s3://b/run is 2 checkpoints behind, for 10 minutes (1.0 GB to send); the last "
+        "upload was out/step2.pt\n  restored    out/step1.pt (1.0 GB)\n  warning     8 minutes "
+        "ago: uploads to s3://b/run fail: the storage failed or went away [storage-lost]\n",
+        "mirror      /mnt/copy is up to date\n",
+        "restored out/step1.pt from s3://b/run (1.0 GB in 9.00 s)",
+        "mirrored out/step2.pt to s3://b/run (1.0 GB in 20 s)",
+    ):
+        assert words in shown
+    bucket, copy = report()[0]["mirrors"]
+    assert bucket == {
+        "url": "s3://b/run",
+        "folder": "/w/out",
+        "behind": 2,
+        "behind_since": now - 600,
+        "unsent_bytes": GB,
+        "last_mirrored": {"path": "/w/out/step2.pt", "time": now - 800, "nbytes": GB, "step": 2},
+        "restored": [{"path": "/w/out/step1.pt", "time": now - 900, "nbytes": GB, "step": 1}],
+        "outage": {"time": now - 500, "cause": "storage-lost"},
+        "taken": None,
+        "not_mirrored": None,
+    }
+    assert (copy["behind"], copy["outage"]) == (0, None)
+    write(runs, [started(), *entries, mirrored(now, 4), lag(now, 0), event("ended", status=0)])
+    assert "s3://b/run was up to date" in status() and "warning" not in status()
+
+
+def test_the_list_knows_what_became_of_a_mirror_many_saves_ago(runs):
+    entries = [of_mirror("restored", path=name) for name in ("best.pt", "last.pt")]
+    entries += [mirrored(1, 1), of_mirror("mirror-outage", 2), mirrored(3, 2), lag(3, 0)]
+    entries += [of_mirror("mirror-taken", 4, host="node7")]
+    ending = [of_mirror("not-mirrored", 8, cause="file-locked"), event("ended", 9, status=1)]
+    write(runs, [started(), *entries, *[saved("last.pt", 5)] * 300, *ending])
+    [mirror] = report()[0]["mirrors"]
+    assert [mirror] == report("120000")[0]["mirrors"] and len(mirror["restored"]) == 2
+    assert (mirror["taken"], mirror["outage"]) == ({"time": 4, "host": "node7"}, None)
+    shown = status()
+    assert "another run on node7 has taken over" in shown and "up to date" not in shown
+    assert "exit code 1; the newest checkpoint did not reach s3://b/run" in shown
+
+
 def test_it_lists_the_recent_runs_and_every_live_one_the_newest_first(runs):
     for number in range(1, 30):
         write(runs, [started(time=number, pid=2**30), event("ended", status=0)], number, -number)
@@ -192,7 +245,7 @@ def test_no_value_of_any_field_ends_in_a_traceback_or_reaches_the_terminal(runs)
     for _ in range(10):
         entries = [
             {name: chance.choice(odd) for name in journal.FIELDS}
-            | {name: text for name in ("path", "cause") if chance.random() < 0.5}
+            | {name: text for name in ("path", "cause", "mirror") if chance.random() < 0.5}
             | {"version": 1, "kind": kind, "time": chance.choice([0, 1e9, 1e10])}
             for kind in ("started", *chance.choices([*Kind.__args__, *["saved"] * 20], k=200))
         ]

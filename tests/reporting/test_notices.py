@@ -5,7 +5,7 @@ from suresave.integrations import installation
 from suresave.policy.skipped_updates import SkipWatch
 from suresave.reporting.journal_reading import checked
 from suresave.reporting.notices import Notices
-from tests.journals import GB, event, saved
+from tests.journals import GB, event, lag, mirrored, of_mirror, saved
 from tests.storage.protected import protected
 
 HOUR = 3600
@@ -111,6 +111,98 @@ def test_a_disk_that_fills_over_weeks_is_told_a_day_and_a_checkpoint_ahead():
     soon, very_soon = told([event("forecast"), *saves])
     assert "/e478.pt has 22.5 GB free; at this rate full in about 23 hours, after 22" in soon.text
     assert "the next checkpoint will not fit" in very_soon.text
+
+
+def link(upload_seconds, *, every, until):
+    """The events of a mirror that skips to the newest save. `upload_seconds` is by the time."""
+    entries, waiting, ends_at = [lag(0, 0)], [], None
+    for now in range(10, until, 10):
+        if now % every == 0:
+            waiting.append(now)
+            entries.append(lag(now, len(waiting), waiting[0]))
+        if waiting and ends_at is None:
+            began, ends_at = now, now + upload_seconds(now)
+        elif ends_at is not None and now >= ends_at:
+            waiting, ends_at = [time for time in waiting if time > began], None
+            entries += [mirrored(now, began, now - began), lag(now, len(waiting), *waiting[:1])]
+    return entries
+
+
+@pytest.mark.parametrize(("seconds", "every"), [(20, 30), (1500, HOUR), (390, 400)])
+def test_a_mirror_that_keeps_up_is_not_worth_a_word(seconds, every):
+    assert headlines(link(lambda now: seconds, every=every, until=4 * HOUR), 4 * HOUR) == []
+
+
+def test_several_checkpoints_of_one_moment_are_no_lag():
+    entries = [lag(0, 4), mirrored(100, 1, 100), lag(100, 3, 0), mirrored(200, 2, 100), lag(200, 0)]
+    assert headlines(entries, HOUR) == []
+
+
+def test_a_link_that_turns_slow_is_told_twice_at_most_and_then_its_recovery():
+    entries = link(lambda now: 2000 if HOUR < now < 9 * HOUR else 20, every=300, until=12 * HOUR)
+    *behind, over = told(entries, 12 * HOUR)
+    assert [notice.headline for notice in behind] in (["the mirror is behind"] * n for n in (1, 2))
+    assert "s3://b/run is 3 checkpoints behind, for 10 minutes (1.0 GB to send)" in behind[0].text
+    assert (over.headline, over.level) == ("the mirror has caught up", "info")
+
+
+def test_a_lag_that_grows_by_time_alone_is_told_ever_more_rarely():
+    texts = [notice.text for notice in told([mirrored(0, 1), lag(60, 1)], 14 * HOUR)]
+    ages = [text.partition("behind, for ")[2].partition(" (")[0] for text in texts]
+    assert ages == ["10 minutes", "30 minutes", "90 minutes", "4 hours", "14 hours"]
+
+
+def test_a_first_upload_gets_an_hour():
+    assert [len(told([lag(0, 1)], until)) for until in (HOUR - 60, HOUR + 60)] == [0, 1]
+
+
+def test_a_link_that_flaps_is_told_ever_more_rarely():
+    entries = link(lambda now: 400 if now % 600 == 0 else 10, every=100, until=24 * HOUR)
+    found = headlines(entries)
+    assert 4 <= len(found) <= 20
+    assert found[:4] == ["the mirror is behind", "the mirror has caught up"] * 2
+
+
+def test_an_outage_is_told_if_it_lasts_and_then_its_end():
+    start = [mirrored(0, 1), lag(10, 1), of_mirror("mirror-outage", 40, cause="permission-denied")]
+    assert headlines([*start, mirrored(200, 2), lag(200, 0)], HOUR) == []
+    outage, over = told([*start, mirrored(500, 2), lag(500, 0)], HOUR)
+    assert "For 5 minutes, uploads to s3://b/run fail: " in outage.text
+    assert "[permission-denied]" in outage.text and "1 checkpoint behind" in outage.text
+    assert over.text == "The mirror s3://b/run is up to date; the last upload was /w/out/step2.pt."
+    slowly = [*start, mirrored(500, 2), lag(500, 2, 400), mirrored(700, 3), lag(700, 0)]
+    assert headlines(slowly, 800) == [
+        "uploads fail",
+        "uploads work again",
+        "the mirror has caught up",
+    ]
+
+
+def test_each_mirror_is_watched_by_itself():
+    well = [mirrored(time, time, mirror="/mnt/copy") for time in range(0, 500, 100)]
+    [notice] = told([of_mirror("mirror-outage"), *well], 500)
+    assert "s3://b/run" in notice.text
+
+
+def test_after_a_takeover_the_lag_is_told_no_more():
+    [notice] = told(
+        [lag(0, 1), of_mirror("mirror-taken", 5, host="node7"), lag(99, 9, 0)], 9 * HOUR
+    )
+    assert "Another run on node7 has taken over s3://b/run" in notice.text
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome"),
+    [
+        ([event("ended", status=1)], "failed"),
+        ([event("ended", status=143, signal=15)], "stopped"),
+        ([], "ended"),
+    ],
+)
+def test_an_end_without_the_newest_upload_is_a_failure(ending, outcome):
+    [notice] = told([of_mirror("not-mirrored", cause="storage-lost"), *ending])
+    assert (notice.headline, notice.level) == (f"{outcome}, and not mirrored", "failure")
+    assert notice.text.count("newest checkpoint did not reach s3://b/run: the storage failed") == 1
 
 
 def test_the_events_of_a_real_run_have_the_numbers(small_disk):

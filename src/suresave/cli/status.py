@@ -141,6 +141,7 @@ class _Report:
             if seconds
             else None,
             "disk": disk,
+            "mirrors": [mirror.as_data() for mirror in self.history.mirrors.values()],
         } | ({"events": self.history.entries} if with_events else {})
 
     def rows(self) -> Iterator[tuple[str, str]]:
@@ -169,6 +170,14 @@ class _Report:
             yield "forecast", event_text.describe(rehearsed)
         if restart := history.last.get("restarted"):
             yield "restarted", f"{self._ago(restart['time'])}: {event_text.describe(restart)}"
+        for mirror in history.mirrors.values():
+            yield "mirror", event_text.lag(mirror, self._now if self.is_live else None, self.shown)
+            if restored := [self.shown(entry.get("path", "")) for entry in mirror.restored]:
+                nbytes = sum(entry.get("nbytes", 0) for entry in mirror.restored)
+                yield "restored", f"{phrasing.listing(restored)} ({phrasing.size(nbytes)})"
+            for kind, entry in mirror.troubles.items():
+                if kind != "not-mirrored" or self._ended is None:  # else the ending says it
+                    yield "warning", f"{self._ago(entry['time'])}: {event_text.describe(entry)}"
         yield from self._state_rows()
 
     def _state_rows(self) -> Iterator[tuple[str, str]]:

@@ -9,6 +9,7 @@ from suresave import phrasing
 from suresave.errors import SUMMARIES
 from suresave.policy.forecast import Trend
 from suresave.reporting.history import Entry, History
+from suresave.reporting.mirror_state import MirrorState
 
 Outcome = Literal["finished", "stopped", "failed"]
 
@@ -37,9 +38,10 @@ def describe(entry: Entry, shown: Callable[[str], str] = str) -> str:
     path = shown(entry.get("path", "")) or "a checkpoint"
     step = f"step {entry['step']:,}" if "step" in entry else ""
     nbytes, free = _size(entry, "nbytes", "{}"), _size(entry, "free_bytes", "{} free")
+    took = f" in {seconds(entry['seconds'])}" if "seconds" in entry else ""
+    mirror = entry.get("mirror") or "the mirror"
     match kind:
         case "saved":
-            took = f" in {seconds(entry['seconds'])}" if "seconds" in entry else ""
             remarks = [
                 "with NaN or infinity" if entry.get("non_finite") else "",
                 "interrupted in mid-step" if entry.get("interrupted") else "",
@@ -99,6 +101,21 @@ def describe(entry: Entry, shown: Callable[[str], str] = str) -> str:
             return f"restart {entry.get('attempt', 1)}, as the trainer failed: {_failure(entry)}"
         case "not-restarted":
             return _because("not restarted", _VERDICTS.get(entry.get("verdict", ""), ""))
+        case "restored":
+            return f"restored {path} from {mirror}{_aside(nbytes + took)}"
+        case "mirrored":
+            return f"mirrored {path} to {mirror}{_aside(nbytes + took)}"
+        case "mirror-lag" if entry.get("behind", 0) > 1:  # one is only an upload under way
+            return f"{mirror} is {phrasing.count(entry['behind'], 'checkpoint')} behind"
+        case "mirror-outage":
+            return _because(f"uploads to {mirror} fail", cause)
+        case "mirror-taken":
+            where = f" on {entry['host']}" if entry.get("host") else ""
+            return f"another run{where} has taken over {mirror}, and this one uploads no more"
+        case "not-mirrored":
+            return _because(f"the newest checkpoint did not reach {mirror}", cause)
+        case "mirror-remark":
+            return f"warned about {mirror}: see the run's output"
     return _PLAIN.get(kind, "")
 
 
@@ -114,12 +131,33 @@ def ending(history: History) -> str:
     ended, outcome = history.last["ended"], outcome_of(history)
     text = outcome + (f" after {phrasing.duration(ended['seconds'])}" if "seconds" in ended else "")
     if outcome == "stopped":
-        return f"{text} by {_signal(ended['signal'])}"
-    if outcome == "finished":
-        return text
-    refusal = history.last.get("not-restarted")
-    why = _PLAIN["from-zero"] if "from-zero" in history.last else _failure(ended)
-    return f"{text}: {why}" + (f"; {describe(refusal)}" if refusal else "")
+        text += f" by {_signal(ended['signal'])}"
+    elif outcome == "failed":
+        refusal = history.last.get("not-restarted")
+        why = _PLAIN["from-zero"] if "from-zero" in history.last else _failure(ended)
+        text += f": {why}" + (f"; {describe(refusal)}" if refusal else "")
+    return "; ".join([text, *unfinished_uploads(history)])
+
+
+def unfinished_uploads(history: History) -> list[str]:
+    found = (mirror.troubles.get("not-mirrored") for mirror in history.mirrors.values())
+    return [describe(entry) for entry in found if entry]
+
+
+def lag(mirror: MirrorState, now: float | None, shown: Callable[[str], str] = str) -> str:
+    """How far it is behind. Without `now`, for a run that is over."""
+    if "mirror-taken" in mirror.troubles:  # what it holds is no longer this run's to say
+        return f"{mirror.url} was taken over"
+    state = "up to date" if mirror.behind == 0 else "in use"
+    if mirror.behind:
+        state = f"{phrasing.count(mirror.behind, 'checkpoint')} behind"
+        if now is not None and mirror.since is not None and now - mirror.since >= 1:
+            state += f", for {phrasing.duration(now - mirror.since)}"
+        if mirror.unsent_bytes:
+            state += f" ({phrasing.size(mirror.unsent_bytes)} to send)"
+    newest = shown((mirror.newest or {}).get("path", ""))
+    last = f"; the last upload was {newest}" if newest else ""
+    return f"{mirror.url} {'was' if now is None else 'is'} {state}{last}"
 
 
 def outlook(save: Entry, trend: Trend | None, now: float | None) -> str:

@@ -3,13 +3,12 @@
 import os
 import re
 from itertools import islice
-from typing import Any
 
 from suresave.formats.names import read_name, series_key
 from suresave.policy import forecast
 from suresave.protection.settings import CHECKPOINT_FROM_BYTES
-
-Entry = dict[str, Any]
+from suresave.reporting.mirror_state import Entry as Entry
+from suresave.reporting.mirror_state import MirrorState
 
 _CHECKPOINT_WORD = re.compile("model|ckpt|checkpoint|weight|last|latest|best|final", re.IGNORECASE)
 _SIDE_FILE_SHARE = 0.1  # of the largest
@@ -27,6 +26,7 @@ class History:
         self.is_partial = is_partial
         self.entries: list[Entry] = []
         self.last: dict[str, Entry] = {}  # of each kind, in the latest attempt
+        self.mirrors: dict[tuple[str, str | None], MirrorState] = {}  # by URL and folder
         self._saves: list[Entry] = []
         self._on_disk: dict[str, Entry] = {}  # by path, the newest last
         self._pauses: dict[int | None, Entry] = {}  # by process
@@ -48,6 +48,9 @@ class History:
             self._pauses.clear()
         if kind in ("forecast", "deleted", "rotated"):
             self._keeps_all = kind == "forecast"
+        if "mirror" in entry:
+            key = entry["mirror"], entry.get("folder")
+            self.mirrors.setdefault(key, MirrorState(*key)).add(entry)
         if path:
             self._track(kind, path, entry)
 

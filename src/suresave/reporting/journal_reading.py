@@ -13,6 +13,7 @@ from suresave.protection import journal
 from suresave.reporting.history import Entry, History
 
 _NAME = re.compile(rf"{journal.ID}\.jsonl")
+_OF_A_MIRROR = re.compile(rb'"kind": "([a-z-]+)".*"mirror": "([^"]*)"')
 _TAIL_BYTES = 16 << 10  # enough to list a run by, as a rule
 _MOST_BYTES = 4 << 20  # more than a journal's file ever holds
 _LARGEST_NUMBER = 1 << 63
@@ -40,20 +41,22 @@ class Journal:
         return {}
 
     def history(self, *, whole: bool) -> History:
-        """Unless `whole`, only its end, if that shows a good checkpoint."""
+        """Unless `whole`, only its end and its mirrors' state, if that shows a good checkpoint."""
         older = journal.older_part(self.path)
         try:
-            text, is_cut = _tail(self.path, _MOST_BYTES if whole else _TAIL_BYTES)
-            earlier, is_rotated = b"", os.path.isfile(older)
+            before, text = _split(self.path, _MOST_BYTES if whole else _TAIL_BYTES)
+            is_cut, earlier, is_rotated = bool(before), b"", os.path.isfile(older)
             # For a moment in a rotation, the two names are one file.
             with suppress(FileNotFoundError):
-                if whole and is_rotated and not os.path.samefile(older, self.path):
-                    earlier = _tail(older, _MOST_BYTES)[0]
+                if is_rotated and not os.path.samefile(older, self.path):
+                    earlier = _split(older, _MOST_BYTES)[1]
         except OSError as error:
             raise Unreadable(f"cannot be read: {error.strerror}") from None
         history = History(is_partial=is_cut or is_rotated)
         if start := self.start():
             history.add(start)
+        if not whole:
+            earlier = _of_mirrors(earlier + b"\n" + before)
         for entry in _entries(earlier + b"\n" + text):
             if entry["kind"] != "started":
                 history.add(entry)
@@ -91,10 +94,24 @@ def _is_of(kind: type | None, value: Any) -> bool:
     return not isinstance(value, int) or abs(value) < _LARGEST_NUMBER
 
 
-def _tail(path: str, nbytes: int) -> tuple[bytes, bool]:
+def _split(path: str, tail_bytes: int) -> tuple[bytes, bytes]:
+    """Its earlier lines, and its last ones."""
     with open(path, "rb") as file:
-        start = file.seek(max(os.fstat(file.fileno()).st_size - nbytes, 0))
-        return file.read(nbytes), start > 0
+        file.seek(max(os.fstat(file.fileno()).st_size - _MOST_BYTES, 0))
+        text = file.read(_MOST_BYTES)
+    at = text.rfind(b"\n", 0, max(len(text) - tail_bytes, 0)) + 1
+    return text[:at], text[at:]
+
+
+def _of_mirrors(text: bytes) -> bytes:
+    """The lines that still count, unparsed: an outage or a takeover may lie far back."""
+    lines: dict[object, bytes] = {}
+    for line in text.split(b"\n") if b'"mirror"' in text else ():
+        if found := _OF_A_MIRROR.search(line):
+            key = line if found[1] == b"restored" else found.groups()
+            lines.pop(key, None)
+            lines[key] = line
+    return b"\n".join(lines.values())
 
 
 def _entries(text: bytes) -> Iterator[Entry]:

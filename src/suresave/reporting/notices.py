@@ -1,6 +1,7 @@
 """Which of a run's events need a person, and how often they are told. It does no I/O."""
 
 import math
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,6 +9,7 @@ from typing import Literal, NamedTuple
 from suresave import phrasing
 from suresave.reporting import event_text
 from suresave.reporting.history import Entry, History
+from suresave.reporting.mirror_state import MirrorState
 
 Level = Literal["info", "success", "warning", "failure"]  # Apprise's
 
@@ -15,6 +17,10 @@ Level = Literal["info", "success", "warning", "failure"]  # Apprise's
 _FIRST_QUIET_SECONDS, _LONGEST_QUIET_SECONDS = 600, 6 * 3600
 _BETWEEN_PAUSES_SECONDS = 900  # well within the time for which a pause waits
 _SOON_SECONDS, _VERY_SOON_SECONDS = 24 * 3600, 3600
+_OUTAGE_SECONDS = 300
+_MANY_BEHIND, _SAME_SAVE_SECONDS = 3, 60  # a trainer may save its last and its best at once
+_LATE_SECONDS, _FIRST_UPLOAD_SECONDS = 600, 3600
+_GROWTH = 3  # of a lag, against the usual upload, and from one notice to the next
 
 _HEADLINES = {
     "failed": "a save failed",
@@ -22,6 +28,7 @@ _HEADLINES = {
     "not-learning": "not learning",
     "restarted": "restarted",
     "guard-ending": "ended by the hang guard",
+    "mirror-taken": "the mirror was taken over",
 }
 _LEVELS: dict[str, Level] = {"finished": "success", "stopped": "info", "failed": "failure"}
 
@@ -46,10 +53,67 @@ class _Topic:
         return notice._replace(text=f"{notice.text} ({more:,} more like it.)") if more else notice
 
 
+@dataclass
+class _MirrorWatch:
+    """A spell of trouble is told when it begins, as it grows, and when it is over."""
+
+    told_at: float | None = None
+    told_lag_seconds: float = 0
+    told_outage: Entry | None = None
+    quiet_seconds: float = _FIRST_QUIET_SECONDS
+    quiet_until: float = -math.inf
+
+    def look(self, mirror: MirrorState, now: float) -> Notice | None:
+        if "mirror-taken" in mirror.troubles:
+            return None
+        outage = mirror.troubles.get("mirror-outage")
+        lag_seconds = 0 if mirror.since is None else now - mirror.since
+        is_late = _is_late(mirror, lag_seconds)
+        if self.told_at is not None and not outage:
+            # Not at once after an upload, as the word of the new lag follows that of the upload.
+            has_moved = mirror.newest and self.told_at < mirror.newest["time"] <= now - 1
+            if mirror.behind == 0 or (has_moved and mirror.behind == 1 and not is_late):
+                self.told_at, self.told_lag_seconds, self.told_outage = None, 0, None
+                return Notice("the mirror has caught up", _lag(mirror, now), "info")
+            if has_moved and self.told_outage:
+                self.told_outage = None
+                return Notice("uploads work again", _lag(mirror, now), "info")
+        is_out = outage is not None and now - outage["time"] >= _OUTAGE_SECONDS
+        has_grown = is_late and lag_seconds >= _GROWTH * self.told_lag_seconds
+        if now < self.quiet_until or not (has_grown or (is_out and not self.told_outage)):
+            return None
+        # A link that is only just too slow falls behind and catches up again and again.
+        is_repeat = now - self.quiet_until < _LONGEST_QUIET_SECONDS
+        quiet = min(2 * self.quiet_seconds, _LONGEST_QUIET_SECONDS)
+        self.quiet_seconds = quiet if is_repeat else _FIRST_QUIET_SECONDS
+        self.told_at, self.quiet_until = now, now + self.quiet_seconds
+        self.told_lag_seconds, self.told_outage = lag_seconds, outage
+        if outage is None:
+            return Notice("the mirror is behind", _lag(mirror, now))
+        text = f"For {phrasing.duration(max(now - outage['time'], 1))}, "
+        text += f"{event_text.describe(outage)}. They are tried again, and training goes on."
+        return Notice("uploads fail", f"{text} {_lag(mirror, now)}")
+
+
+def _is_late(mirror: MirrorState, lag_seconds: float) -> bool:
+    if mirror.since is None:
+        return False
+    if (mirror.behind or 0) >= _MANY_BEHIND and mirror.grew_at - mirror.since >= _SAME_SAVE_SECONDS:
+        return True
+    if not mirror.upload_seconds:
+        return lag_seconds >= _FIRST_UPLOAD_SECONDS
+    return lag_seconds >= max(_GROWTH * statistics.median(mirror.upload_seconds), _LATE_SECONDS)
+
+
+def _lag(mirror: MirrorState, now: float) -> str:
+    return f"The mirror {event_text.lag(mirror, now)}."
+
+
 class Notices:
     def __init__(self) -> None:
         self._history = History()
         self._topics: dict[str, _Topic] = defaultdict(_Topic)  # by headline
+        self._mirrors: dict[MirrorState, _MirrorWatch] = defaultdict(_MirrorWatch)
         self._due: list[Notice] = []
         self._is_pause_told = False
         self._next_pause_from = -math.inf
@@ -79,6 +143,9 @@ class Notices:
         """Each is returned once."""
         self._watch_pause(now, None)
         self._tell_nan(now)
+        for mirror in self._history.mirrors.values():
+            if notice := self._mirrors[mirror].look(mirror, now):
+                self._due.append(notice)
         for topic in self._topics.values():
             if topic.held is not None and now >= topic.quiet_until:
                 topic.quiet_seconds = min(2 * topic.quiet_seconds, _LONGEST_QUIET_SECONDS)
@@ -96,6 +163,10 @@ class Notices:
             ending = Notice(outcome, _sentence(event_text.ending(self._history)), _LEVELS[outcome])
         elif ending is not None and (stopped := self._history.last.get("stopped")):
             ending = Notice("stopped", _sentence(event_text.describe(stopped)), "info")
+        if unfinished := event_text.unfinished_uploads(self._history):
+            words = "" if "ended" in self._history.last else _sentence("; ".join(unfinished))
+            headline, text, _ = ending or Notice("ended", "")
+            ending = Notice(f"{headline}, and not mirrored", f"{text} {words}".strip(), "failure")
         if ending is not None:
             left.append(ending._replace(text=f"{ending.text} {self._last_good(now)}"))
         return left
