@@ -1,5 +1,6 @@
 """The read path, put together: identify, read and check, and let torch unpickle."""
 
+import io
 import os
 import pickle
 import re
@@ -19,7 +20,7 @@ from suresave.errors import (
     TruncatedFileError,
     in_context,
 )
-from suresave.formats import keypaths, zipspec
+from suresave.formats import keypaths, safetensors_header, zipspec
 from suresave.formats.archive_reader import (
     PICKLE_NAME,
     STORAGE_PREFIX,
@@ -30,10 +31,10 @@ from suresave.formats.archive_reader import (
 from suresave.formats.identify import HEAD_BYTES, identify
 from suresave.formats.pickled_tensors import tensor_keys
 from suresave.repair.checksums import check_records
-from suresave.storage import background, fault_messages, memory, targets
+from suresave.storage import background, fault_messages, memory, targets, urls
 from suresave.storage.reading import Reader, open_reader
 from suresave.tensors import private
-from suresave.tensors.prefetch import Fetcher
+from suresave.tensors.prefetch import Downloader, Fetcher, bytes_of
 
 _TRUST_ADVICE = "If you trust the file, pass weights_only=False, which lets it run any code."
 _SALVAGE_ADVICE = "Use an earlier checkpoint, or recover the rest with `suresave salvage`."
@@ -51,7 +52,7 @@ def load(
     """Return what `torch.load` would, after checking every checksum that the file has.
 
     Args:
-        f: A path, or a binary file that is open for reading.
+        f: A path, a URL, or a binary file that is open for reading.
         map_location: As for `torch.load`.
         weights_only: False lets the file run any code. TORCH_FORCE_WEIGHTS_ONLY_LOAD overrules it.
         mmap: Map the tensors from the file. To verify it, the file is still read once.
@@ -60,18 +61,30 @@ def load(
     Raises:
         CheckpointError: The file is damaged, is no checkpoint, or cannot be read.
     """
-    source: Any = targets.local_path(f, "load") if targets.is_path(f) else f
-    if not isinstance(source, str) and not callable(getattr(source, "read", None)):
-        raise TypeError(f"Expected a path or an open binary file, not {type(f).__name__}.")
-    if mmap and not isinstance(source, str):
-        raise ValueError("mmap=True needs a path, not an open file.")
-    if isinstance(source, str):
+    source = urls.as_path(f)
+    url = None
+    if urls.is_remote(source):
+        if mmap:
+            raise ValueError("mmap=True needs a path, not a URL. Download the file, or drop mmap.")
+        source = url = urls.resolve(source, "load")
+        shown = url.shown
+        background.wait_for_jobs(url.path)
+    elif targets.is_path(source):
+        shown = source = targets.local_path(source, "load")
         background.wait_for_jobs(targets.real_path(source))
+    elif not callable(getattr(source, "read", None)):
+        raise TypeError(f"Expected a path or an open binary file, not {type(f).__name__}.")
+    elif mmap:
+        raise ValueError("mmap=True needs a path, not an open file.")
+    else:
+        shown = getattr(source, "name", "the open file")
     forced = is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD")
     # None is torch's way to ask for its default.
     request = _Request(source, map_location, forced or weights_only is None or weights_only, mmap)
-    shown = source if isinstance(source, str) else getattr(source, "name", "the open file")
     try:
+        if url is not None:
+            with urls.naming("load", shown):
+                return urls.confirmed(lambda: request.download(url, verify))
         with open_reader(source, direct=not mmap) as reader:
             return request.read(reader, verify)
     except BadFileError as error:
@@ -83,7 +96,8 @@ def load(
         raise HostMemoryError(
             "host-memory",
             f"Cannot load {shown}: {SUMMARIES['host-memory']}.\n"
-            f"{phrasing.size(memory.free_bytes())} is free. With mmap=True the tensors need none.",
+            f"{phrasing.size(memory.free_bytes())} is free. With mmap=True the tensors"
+            f"{' of a local copy' if url else ''} need none.",
         ) from error
     except OSError as error:
         if error.errno is None or error.filename not in (None, source):
@@ -102,6 +116,10 @@ class _Request:
         self._map_location = map_location
         self._weights_only = weights_only
         self._mmap = mmap
+
+    def download(self, url: targets.UrlTarget, verify: bool) -> Any:
+        with urls.open_url(url).held() as reader:
+            return self.read(reader, verify)
 
     def read(self, reader: Reader, verify: bool) -> Any:
         kind = identify(reader.read(0, HEAD_BYTES), reader.nbytes)
@@ -131,6 +149,9 @@ class _Request:
             or private.is_faking_tensors()
             or private.is_skipping_data()
         )
+        if archive.reader.is_remote and (deflated or archive.is_torchscript):
+            # torch reads these itself, and must get the very bytes that are checked.
+            archive.reader = Reader(io.BytesIO(archive.reader.read(0, archive.reader.nbytes)))
         try:
             if not (self._mmap or deflated or wants_no_data or archive.is_torchscript):
                 with suppress(private.ReaderRefused):
@@ -144,7 +165,8 @@ class _Request:
         return self._hand_to_torch(archive.reader, mmap=self._mmap and not deflated)
 
     def _unpickle(self, archive: Archive, verify: bool) -> Any:
-        with Fetcher(archive, verify=verify) as fetcher:
+        kind = Downloader if archive.reader.is_remote else Fetcher
+        with kind(archive, verify=verify) as fetcher:
             records = _Records(archive, fetcher, verify)
             try:
                 state = private.unpickle_records(records, self._map_location, self._weights_only)
@@ -189,7 +211,9 @@ class _Request:
         try:
             if isinstance(self._source, str):
                 return safetensors.torch.load_file(self._source, device=device)
-            tensors = safetensors.torch.load(reader.read(0, reader.nbytes))
+            tensors = _fetch_safetensors(reader) or safetensors.torch.load(
+                reader.read(0, reader.nbytes)
+            )
         except safetensors.SafetensorError as error:
             raise BadFileError("corrupt-file", f"safetensors refuses it: {error}") from error
         return {name: tensor.to(device) for name, tensor in tensors.items()}
@@ -244,6 +268,22 @@ class _Records:
 class _MissingRecord(DamagedRecord):
     def __init__(self, name: str) -> None:
         super().__init__(name, "is missing, as after a save that was interrupted")
+
+
+def _fetch_safetensors(reader: Reader) -> dict[str, torch.Tensor] | None:
+    """From a URL, straight into the tensors. The library would hold all of the data twice."""
+    if not isinstance(reader, urls.UrlReader):
+        return None
+    entries, offset, _ = safetensors_header.read_header(reader)
+    is_plain = all(hasattr(torch, entry.dtype) for entry in entries)
+    if not is_plain or offset + sum(entry.nbytes for entry in entries) != reader.nbytes:
+        return None  # the library has the last word
+    tensors = {
+        name: torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        for name, dtype, shape, _ in entries
+    }
+    reader.fetch(offset, [bytes_of(t.untyped_storage()) for t in tensors.values() if t.numel()])
+    return tensors
 
 
 def _is_storage(record: Record) -> bool:

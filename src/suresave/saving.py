@@ -12,9 +12,9 @@ from typing import IO, Any, NamedTuple
 
 from suresave import events, phrasing, signals
 from suresave.errors import SUMMARIES, CheckpointError, HostMemoryError, Unsaved
-from suresave.storage import background, memory, targets, volumes
+from suresave.storage import background, memory, targets, urls, volumes
 from suresave.storage.background import Snapshot
-from suresave.storage.targets import DeviceTarget, PathTarget, StreamTarget, Target
+from suresave.storage.targets import DeviceTarget, PathTarget, StreamTarget, Target, UrlTarget
 from suresave.storage.writer import Outcome, Policy, write_file
 from suresave.tensors import private
 from suresave.tensors.planning import Plan, Prepared, Unpicklable, prepare
@@ -26,8 +26,8 @@ PathLike = str | os.PathLike[str]
 class SaveReport:
     """What a finished save did."""
 
-    path: Path | None
-    """As it was asked for. None for a file object without a name."""
+    path: Path | str | None
+    """As it was asked for. A URL is a str, without secrets. None for a nameless file object."""
     nbytes: int
     seconds: float
     """From the call until the file was on the disk."""
@@ -82,19 +82,20 @@ def save(
 ) -> SaveReport:
     """Save `obj` in place of `torch.save`. Blocks until the file is on the disk.
 
-    A path holds its whole previous file or the whole new one, whatever happens meanwhile.
+    A path or a URL holds its whole previous file or the whole new one, whatever happens meanwhile.
 
     Args:
         obj: Whatever `torch.save` takes.
-        f: A path, or a binary file that is open for writing.
+        f: A path, a URL, or a binary file that is open for writing.
         unpicklable: "drop" saves the rest of `obj` without a value that cannot be pickled.
-        wait_for_space: How many seconds to wait for room, in each spell of a full disk.
+        wait_for_space: How many seconds to wait for room, in each spell of a full local disk.
         rescue_dir: A folder on another disk, which gets a copy if `f` cannot be written.
 
     Raises:
         CheckpointError: The save failed. Its `cause` says why.
     """
-    target = targets.resolve(f)
+    f = urls.as_path(f)
+    target = urls.resolve(f, "save") if urls.is_remote(f) else targets.resolve(f)
     options = Options(make_policy(wait_for_space, rescue_dir), unpicklable)
     report = run_save(obj, target, options).report
     _warn(target, report.warnings)
@@ -117,8 +118,9 @@ def save_async(
     """
     began = time.perf_counter()
     if not targets.is_path(path):
-        raise TypeError("save_async takes a path. An open file needs the blocking save.")
-    target = targets.resolve_path(path)
+        raise TypeError("save_async takes a path or a URL. An open file needs the blocking save.")
+    path = urls.as_path(path)
+    target = urls.resolve(path, "save") if urls.is_remote(path) else targets.resolve_path(path)
     options = Options(make_policy(wait_for_space, rescue_dir), unpicklable)
 
     def finish(snapshot: Snapshot | None) -> SaveReport:
@@ -152,11 +154,14 @@ def run_save(
             background.wait_for_jobs(target.path)
         outcome = write_file(snapshot or prepared.payload, target, options.policy)
     the_plan, seconds = prepared.plan, time.perf_counter() - began
-    if options.is_counted and not isinstance(target, (StreamTarget, DeviceTarget)):
+    path: Path | str | None = None if target.path is None else Path(target.shown)
+    if isinstance(target, UrlTarget):
+        path = target.shown
+        events.record_saved(path, the_plan.nbytes, outcome.flaw, seconds=seconds)
+    elif options.is_counted and not isinstance(target, (StreamTarget, DeviceTarget)):
         full = os.path.abspath(target.shown)
         free = volumes.free_bytes(os.path.dirname(full))
         events.record_saved(full, the_plan.nbytes, outcome.flaw, seconds=seconds, free_bytes=free)
-    path = None if target.path is None else Path(target.shown)
     said = [*the_plan.warnings, *outcome.warnings.values()]
     return Saved(SaveReport(path, the_plan.nbytes, seconds, the_plan.dropped, said), outcome)
 
@@ -172,7 +177,7 @@ def make_policy(wait_for_space: float, rescue_dir: PathLike | None) -> Policy:
 
 def in_background(
     prepared: Prepared,
-    target: PathTarget | DeviceTarget,
+    target: PathTarget | DeviceTarget | UrlTarget,
     finish: Callable[[Snapshot], background.Result],
     *,
     in_stream_order: bool = False,

@@ -3,7 +3,9 @@
 import os
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import click
@@ -12,6 +14,7 @@ from suresave import phrasing
 from suresave.cli import key_tree, terminal
 from suresave.cli.paths import PATH
 from suresave.cli.terminal import say
+from suresave.repair.damage import refusing
 from suresave.repair.inspection import (
     Inspection,
     Run,
@@ -21,6 +24,9 @@ from suresave.repair.inspection import (
     inspect_shards,
 )
 from suresave.repair.shard_scan import is_sharded
+from suresave.repair.verification import confirmed
+from suresave.storage import browsing
+from suresave.storage.stores import without_secrets
 
 _BAR_CHARS = 30
 _NOTABLE_UNUSED_SHARE = 0.1
@@ -37,15 +43,17 @@ def command(path: str, as_json: bool) -> None:
     """Show what a checkpoint holds and what makes it big, or those in a run's folder.
 
     Of a file or a folder of shards only the metadata is read: `suresave verify` checks its data.
-    Exits with 1 if damage shows all the same.
+    Either may be at a URL. Exits with 1 if damage shows all the same.
     """
-    with terminal.exiting_on_failure():
-        if is_sharded(path):
-            is_sound = _contents(path, inspect_shards(path), as_json)
-        elif os.path.isdir(path):
+    with terminal.exiting_on_failure(), ExitStack() as stack:
+        with refusing("inspect", without_secrets(path)):
+            path = stack.enter_context(browsing.listed(path))
+        look = inspect_shards if is_sharded(path) else inspect_file
+        if look is inspect_file and browsing.isdir(path):
             is_sound = _run(path, as_json)
         else:
-            is_sound = _contents(path, inspect_file(path), as_json)
+            inspection = confirmed(path, partial(look, path), lambda found: found.problems)
+            is_sound = _contents(path, inspection, as_json)
     if not is_sound:
         sys.exit(terminal.FAILED)
 

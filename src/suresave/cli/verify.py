@@ -23,7 +23,7 @@ _JSON_FIELDS = ("path", "format", "status", "cause", "problems")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @terminal.json_option
 def command(paths: tuple[str, ...], as_json: bool) -> None:
-    """Check that a file, or each checkpoint in a folder, is whole.
+    """Check that a file, or each checkpoint in a folder, is whole. PATH may be a URL.
 
     Exits with 1 if anything is damaged or unreadable. A sound file that has no checksums is
     "unverified", and no failure.

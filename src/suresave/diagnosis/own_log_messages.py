@@ -20,6 +20,17 @@ _SAME_CALLS = (
     "Checkpointer on every rank, never under `if rank == 0`."
 )
 
+# What helps with a disk does not with a URL.
+_AT_A_URL: dict[Cause, str] = {
+    "permission-denied": "Check the credentials, and what they may do in that bucket.",
+    "bad-path": "Check the URL's bucket and name, the endpoint, and that its package is installed.",
+    "storage-lost": "Check the network and the store's address. With `suresave run --mirror`, "
+    "training saves to the disk and goes on through an outage.",
+    "file-locked": "Something keeps replacing the object. Read it when that has stopped.",
+    "disk-full": "Delete objects from the store, or get more room there.",
+    "quota-exceeded": "Delete objects from the store, or get a larger quota there.",
+}
+
 # The errors that are not worded from the catalogue.
 _ERRORS: dict[str, Meaning] = {
     "another live process is using it": (
@@ -141,7 +152,11 @@ def _error(event: Event) -> Meaning | None:
         return None
     rest = event.text[opening.start() :]
     # The earliest: a failed resume lists a reason for each checkpoint, the newest first.
-    wordings = {f": {summary}": (cause, REPORTED) for cause, summary in SUMMARIES.items()}
+    advice = _AT_A_URL if "://" in opening[0] else {}
+    wordings = {
+        f": {summary}": (cause, Clue("certain", REPORTED.reason, advice=advice.get(cause, "")))
+        for cause, summary in SUMMARIES.items()
+    }
     found = [
         (match.start(), meaning)
         for pattern, meaning in {**wordings, **_ERRORS}.items()

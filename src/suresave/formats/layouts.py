@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from suresave import phrasing
+from suresave.errors import BadFileError
 from suresave.formats import limits
 from suresave.formats.checkpoint import Checkpoint
-from suresave.storage import folders
+from suresave.storage import browsing, folders
 
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
 _TRAINER_FOLDER = re.compile(r"(tmp-)?checkpoint-\d+")
@@ -47,17 +48,14 @@ class Folder:
 
     def is_huge(self, name: str) -> bool:
         path = os.path.join(self.path, name)
-        return os.path.isfile(path) and os.path.getsize(path) > limits.JSON_BYTES
+        return browsing.isfile(path) and browsing.size_of(path) > limits.JSON_BYTES
 
     def read(self, name: str) -> bytes | None:
         """A small file's bytes. None where it cannot be read."""
         path = os.path.join(self.path, name)
         try:
-            if not os.path.isfile(path) or self.is_huge(name):
-                return None
-            with open(path, "rb") as file:
-                return file.read()
-        except OSError:
+            return None if self.is_huge(name) else browsing.read(path, limits.JSON_BYTES)
+        except (OSError, BadFileError):  # the second if it shrinks
             return None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
@@ -130,7 +128,7 @@ def _shards(folder: Folder) -> Iterator[str]:
         shards = {str(shard) for shard in weight_map.values() if isinstance(shard, str)}
         indexed |= shards
         lacking = [
-            shard for shard in shards if not os.path.exists(os.path.join(folder.path, shard))
+            shard for shard in shards if not browsing.exists(os.path.join(folder.path, shard))
         ]
         if lacking:
             yield _lacks(sorted(lacking), f"which {shown} lists")
@@ -149,17 +147,17 @@ def _is_trainers(folder: Folder) -> bool:
         return False
     if folder.has(_TRAINER_STATE) and folder.has("training_args.bin"):
         return True
-    parent, name = os.path.split(os.path.abspath(folder.path))
+    parent, name = browsing.split(folder.path)
     if not _TRAINER_FOLDER.fullmatch(name):
         return False
     if folder.has(_TRAINER_STATE, "training_args.bin", "rng_state*.pth"):
         return True
     # One that died early has nothing that only Trainer writes, but the ones before it do.
     try:
-        siblings = filter(_TRAINER_FOLDER.fullmatch, os.listdir(parent))
+        siblings = filter(_TRAINER_FOLDER.fullmatch, browsing.listdir(parent))
     except OSError:
         return False
-    return any(os.path.exists(os.path.join(parent, other, _TRAINER_STATE)) for other in siblings)
+    return any(browsing.exists(os.path.join(parent, other, _TRAINER_STATE)) for other in siblings)
 
 
 def _trainer_lacks(folder: Folder) -> Iterator[str]:

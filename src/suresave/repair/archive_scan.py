@@ -30,7 +30,9 @@ from suresave.repair.damage import (
     Problem,
     Scan,
 )
+from suresave.storage import urls
 from suresave.storage.reading import Extent
+from suresave.storage.workers import for_each_index
 
 _CONSTANTS_NAME = "constants.pkl"
 _TORCHSCRIPT_NAME = re.compile(r"code/|constants|model\.json|extra/|tensors/")
@@ -40,6 +42,7 @@ _HOUSEKEEPING = {
 }  # fmt: skip
 _NEWEST_VERSION = 10
 _LONGEST_SETTING_BYTES = 64
+_NEARBY_BYTES = 1 << 20  # headers within it share a request
 
 
 def scan_archive(scan: Scan) -> None:
@@ -118,9 +121,14 @@ def _other_places(
 def _scan_by_directory(scan: Scan, archive: Archive) -> None:
     if archive.is_torchscript:
         scan.format = "torchscript"
+    headers = _fetch_headers(archive) if scan.reader.is_remote and not scan.is_shallow else {}
     for name, record in archive.records.items():
         try:
-            scan.spans[name] = archive.span(record)
+            if scan.is_shallow and name.startswith(STORAGE_PREFIX):  # where torch would put it
+                offset = record.end_offset - _descriptor_bytes(record) - record.stored_bytes
+            else:
+                offset = archive.data_offset(record, headers.get(name))
+            scan.spans[name] = Span(record, offset)
         except DamagedRecord:
             scan.damage[name] = BAD_FRAME
     if "model.json" in archive.records and PICKLE_NAME not in archive.records:
@@ -146,6 +154,23 @@ def _scan_by_directory(scan: Scan, archive: Archive) -> None:
     _check_housekeeping(scan, archive)
     _check_what_follows(scan, archive)
     _remark_on_mmap(scan)
+
+
+def _fetch_headers(archive: Archive) -> dict[str, bytes]:
+    """Those of the storages, in parallel: one at a time they would take longer than the data."""
+    records = (each for each in archive.records.values() if each.name.startswith(STORAGE_PREFIX))
+    nearby = itertools.groupby(records, lambda record: record.header_offset // _NEARBY_BYTES)
+    groups, headers = [list(group) for _, group in nearby], {}
+
+    def fetch(index: int) -> None:
+        start, last = groups[index][0].header_offset, groups[index][-1].header_offset
+        view = memoryview(bytearray(last + zipspec.LOCAL.size - start))
+        archive.reader.read_blocks(start, view)
+        for record in groups[index]:
+            headers[record.name] = bytes(view[record.header_offset - start :][: zipspec.LOCAL.size])
+
+    for_each_index(len(groups), fetch, urls.CONNECTIONS)
+    return headers
 
 
 def _pickle_by_directory(scan: Scan, archive: Archive) -> Pickle:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from suresave.errors import CheckpointError
 from suresave.formats import zipspec
 from suresave.formats.archive_reader import (
     Archive,
@@ -26,6 +27,7 @@ Stages = Callable[[str, int], Progress]
 Fault = DamagedRecord | OSError  # the second is an I/O error of the disk
 
 _THREADS = 4
+_REMOTE_THREADS = 8  # each has a buffer
 _BULK_FROM_BYTES = 1 << 20  # for less, threads and buffers cost more than they save
 _ALL_ONES = 0xFFFFFFFF
 
@@ -45,6 +47,15 @@ def faults_in(
     reader: Reader, spans: Sequence[Span], progress: Progress | None = None
 ) -> dict[str, Fault]:
     """By record name. A stored record without a checksum is not read."""
+    faults = _faults_in(reader, spans, progress)
+    if reader.is_remote:  # a bit may have flipped on the way
+        return _faults_in(reader, [span for span in spans if span.record.name in faults], None)
+    return faults
+
+
+def _faults_in(
+    reader: Reader, spans: Sequence[Span], progress: Progress | None
+) -> dict[str, Fault]:
     faults: dict[str, Fault] = {}
     for span, crc in crcs_of(reader, list(filter(_can_fail, spans)), progress):
         if not isinstance(crc, int):
@@ -149,7 +160,7 @@ def _by_chunk(
         if progress:
             progress(last - first)
 
-    for_each_index(len(chunks), check_chunk, _THREADS)
+    for_each_index(len(chunks), check_chunk, _REMOTE_THREADS if reader.is_remote else _THREADS)
     crcs: list[int | Fault] = [0] * len(spans)
     for chunk_pieces in pieces:
         for at, crc, nbytes in chunk_pieces:
@@ -172,6 +183,6 @@ def _try_to_read(
 
 def _bad_sector(error: OSError) -> OSError:
     """Any other error is raised, as it says nothing about one record."""
-    if error.errno != errno.EIO:
+    if error.errno != errno.EIO or isinstance(error, CheckpointError):
         raise error
     return error.with_traceback(None)

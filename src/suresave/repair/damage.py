@@ -51,6 +51,7 @@ class Scan:
 
     reader: Reader
     modified_ns: int = 0  # when the scan began
+    is_shallow: bool = False  # the storages' headers are not read, and so no data may be
     format: FileFormat | None = None
     pickle: Pickle | None = None  # None where the file does not tell what it should hold
     entries: list[Entry] = field(default_factory=list)
@@ -99,8 +100,8 @@ class Scan:
 
 
 def problem_of(error: BadFileError | OSError) -> Problem:
-    if isinstance(error, BadFileError):
-        return Problem(error.cause, str(error))
+    if isinstance(error, CheckpointError):
+        return Problem(error.cause, str(error).replace("\n", " "))
     return Problem(faults.cause_of(error), f"{error.strerror or error}.")
 
 

@@ -55,6 +55,7 @@ class Export:
 
 def export(path: str, output: str, key: str | None = None, stages: Stages = no_progress) -> Export:
     """Raises a CheckpointError, and writes nothing, unless all that is asked for is whole."""
+    targets.refuse_url(path, "export")
     target = targets.resolve_path(output)
     _require_other_file(path, output)
     path, warnings = _checkpoint_in(path, stages)

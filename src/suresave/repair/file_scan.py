@@ -3,7 +3,6 @@
 import errno
 import gc
 import os
-import stat
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -29,21 +28,21 @@ from suresave.repair.damage import (
     Problem,
     Scan,
 )
-from suresave.storage.reading import Reader, open_reader
+from suresave.storage import browsing
+from suresave.storage.reading import Reader
 
 
 @contextmanager
-def open_scan(path: str, *, direct: bool = True) -> Iterator[Scan]:
+def open_scan(path: str, *, direct: bool = True, for_data: bool = True) -> Iterator[Scan]:
     """What is wrong with the contents is in the scan. Only the system's errors are raised."""
-    mode = os.stat(path).st_mode
-    if stat.S_ISDIR(mode):
+    if browsing.isdir(path):
         raise IsADirectoryError(errno.EISDIR, "It is a folder")
-    if not stat.S_ISREG(mode):  # opening a pipe could wait for ever
-        raise OSError(errno.EINVAL, "It is not a regular file", path)
-    with open_reader(path, direct=direct) as reader, without_cycle_collection():
+    with browsing.reader(path).held(direct=direct) as reader, without_cycle_collection():
         if path.endswith(dcp_metadata.SHARD_SUFFIX):  # many archives, which would pass for damage
             advice = "It is one file of a sharded checkpoint. Name the folder that it is in."
             yield Scan(reader, problems=[Problem("not-a-checkpoint", advice)])
+        elif reader.is_remote:
+            yield scan_file(reader, is_shallow=not for_data)
         else:
             yield scan_file(reader, os.fstat(reader.file.fileno()).st_mtime_ns)
 
@@ -60,8 +59,8 @@ def without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
-def scan_file(reader: Reader, modified_ns: int = 0) -> Scan:
-    scan = Scan(reader, modified_ns)
+def scan_file(reader: Reader, modified_ns: int = 0, *, is_shallow: bool = False) -> Scan:
+    scan = Scan(reader, modified_ns, is_shallow)
     try:
         scan.format = _format_of(scan)
         if scan.format == "zip":

@@ -25,7 +25,7 @@ from suresave.repair.shard_scan import NO_FILE, OPAQUE, SHARDED_FORMAT, open_fol
 from suresave.repair.shard_state import tree_of
 from suresave.repair.tensor_roles import ROLES, role_of
 from suresave.repair.verification import DAMAGE_CAUSES, find_checkpoints
-from suresave.storage.folders import files_in
+from suresave.storage import browsing
 
 Health = Literal["finite", "non-finite", "damaged", "unreadable", "unchecked"]
 
@@ -88,7 +88,7 @@ class Inspection:
 
 
 def inspect_file(path: str) -> Inspection:
-    with refusing("inspect", path), open_scan(path, direct=False) as scan:
+    with refusing("inspect", path), open_scan(path, direct=False, for_data=False) as scan:
         problems = problems_of(scan)
     if scan.format is None or (scan.pickle is None and problems):
         raise refusal("inspect", path, problems)
@@ -162,7 +162,7 @@ def inspect_shards(path: str) -> Inspection:
     obstacles = (name for pickle in pickles for name in weights_only_obstacles(pickle))
     return Inspection(
         format=SHARDED_FORMAT,
-        nbytes=_size_of(path),
+        nbytes=browsing.size_of(path),
         lists_tensors=True,
         entries=entries,
         damage=[worst.get(item.name) if item else None for item in items],
@@ -174,15 +174,6 @@ def inspect_shards(path: str) -> Inspection:
         problems=tree.all_problems(folder, damaged),
         remarks=[],
     )
-
-
-def _size_of(path: str) -> int:
-    """Of a file, or of all files under a folder."""
-    nbytes = 0
-    for file in files_in(path) if os.path.isdir(path) else [path]:
-        with suppress(OSError):  # a live run deletes its old checkpoints
-            nbytes += os.path.getsize(file)
-    return nbytes
 
 
 @dataclass(frozen=True)
@@ -205,6 +196,9 @@ class Run:
 
 def inspect_run(folder: str, stages: Stages = no_progress) -> Run:
     """Of any trainer. It verifies what a resume would, and older ones only while that is quick."""
+    if browsing.is_listed(folder):
+        why = "at a URL it takes a file or a folder of shards, while verify takes any folder"
+        raise _not_a_run(folder, "inspect", why)
     with refusing("inspect", folder):
         if labels.list_checkpoints(folder):
             return inspect_labelled_run(folder, stages, "inspect")
@@ -269,7 +263,7 @@ def _describe(checkpoint: Checkpoint, rejection: Rejection | None) -> Saved:
         path=checkpoint.path,
         step=checkpoint.step,
         time=_finite(checkpoint.label.time) if checkpoint.label else None,
-        nbytes=sum(map(_size_of, (checkpoint.path, *checkpoint.beside))),
+        nbytes=sum(map(browsing.size_of, (checkpoint.path, *checkpoint.beside))),
         metrics={
             name: value if isinstance(value, str) else _finite(value)
             for name, value in checkpoint.metrics.items()

@@ -58,6 +58,7 @@ def salvage(
     """Raises a CheckpointError, and writes nothing, if the file does not tell what it held."""
     target = targets.resolve_path(output)
     for source in filter(None, (path, older_path)):
+        targets.refuse_url(source, "read")
         if is_same_file(source, output):
             shown = phrasing.printable(source)
             raise WrongRequest(f"The output would replace the input {shown}. Give it another name.")

@@ -34,7 +34,7 @@ from suresave.repair.file_scan import (
     scan_file,
     without_cycle_collection,
 )
-from suresave.storage import temporary_files
+from suresave.storage import browsing, temporary_files
 from suresave.storage.reading import Extent, ReopeningReader
 
 SHARDED_FORMAT = "sharded"
@@ -78,14 +78,14 @@ def is_part(name: str) -> bool:
 
 def is_sharded(path: str) -> bool:
     try:
-        names = os.listdir(path)
+        names = browsing.listdir(path)
         if any(name.endswith(dcp_metadata.SHARD_SUFFIX) for name in names):
             return True
         is_named_so = _OUR_NAME.fullmatch(os.path.basename(os.path.abspath(path)))
         if is_named_so and {FRAME_FILE, LABEL_FILE, dcp_metadata.FILE_NAME}.issuperset(names):
             return True  # all of its shards are gone
         return any(
-            dcp_metadata.MODULE in ReopeningReader(os.path.join(path, name)).read(0, _HEAD_BYTES)
+            dcp_metadata.MODULE in browsing.read(os.path.join(path, name), _HEAD_BYTES)
             for name in _metadata_files(names)
         )
     except (OSError, BadFileError):
@@ -113,7 +113,7 @@ def open_folder(path: str) -> Iterator[ShardedFolder]:
 def _describe(folder: ShardedFolder, stack: ExitStack) -> None:
     if problem := unfinished(folder.path):
         raise BadFileError(*problem)
-    names = os.listdir(folder.path)
+    names = browsing.listdir(folder.path)
     is_ours = FRAME_FILE in names or LABEL_FILE in names
     metadata_files = _metadata_files(names)
     lacking = [] if metadata_files else [dcp_metadata.FILE_NAME]
@@ -153,9 +153,9 @@ def _naming(name: str) -> Iterator[None]:
 
 def _read_label(folder: ShardedFolder) -> None:
     try:
-        if not os.path.isfile(os.path.join(folder.path, LABEL_FILE)):
+        if not browsing.isfile(path := os.path.join(folder.path, LABEL_FILE)):
             raise BadFileError("incomplete-directory", f"It lacks {LABEL_FILE}.")
-        folder.label = labels.read_label(folder.path).encode()
+        folder.label = labels.decode_label(browsing.read(path, limits.JSON_BYTES)).encode()
     except labels.NewerRelease:
         raise
     except BadFileError as error:  # no resume takes it, but its contents are known all the same
@@ -180,7 +180,7 @@ def own_part(frame: Scan) -> dict[str, Node]:
 
 def _read_metadata(folder: ShardedFolder, name: str) -> list[Item]:
     with _naming(name):
-        file = ReopeningReader(os.path.join(folder.path, name))
+        file = browsing.reader(os.path.join(folder.path, name))
         if file.nbytes > limits.METADATA_BYTES:
             raise limits.exceeded(limits.METADATA_BYTES, "bytes")
         data = file.read(0, file.nbytes)
@@ -200,7 +200,7 @@ def _find_files(folder: ShardedFolder) -> None:
         ):
             raise BadFileError("corrupt-file", f"Its metadata has shards overlap in {shown}.")
         try:
-            file = folder.files[name] = ReopeningReader(os.path.join(folder.path, name))
+            file = folder.files[name] = browsing.reader(os.path.join(folder.path, name))
         except (FileNotFoundError, NotADirectoryError):
             folder.unreadable[name] = NO_FILE
             lacking.append(shown)

@@ -6,22 +6,23 @@ import tarfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from suresave import phrasing
-from suresave.errors import BadFileError, Cause, TruncatedFileError
+from suresave.errors import BadFileError, Cause, StorageError, TruncatedFileError
 from suresave.formats import legacy, limits
 from suresave.formats.dcp_metadata import Shard
 from suresave.formats.identify import HEAD_BYTES, identify, is_torch_archive
 from suresave.formats.layouts import RULES, Folder
 from suresave.repair import shard_scan
 from suresave.repair.checksums import Stages, no_progress
-from suresave.repair.damage import Damage, Problem, Scan, problem_of, problems_of
+from suresave.repair.damage import OWN_FAULTS, Damage, Problem, Scan, problem_of, problems_of
 from suresave.repair.file_scan import check_data, open_scan
 from suresave.repair.shard_scan import OPAQUE, SHARDED_FORMAT, examine, open_folder
 from suresave.repair.shard_state import tree_of
-from suresave.storage import failed_saves
-from suresave.storage.reading import Reader
+from suresave.storage import browsing, failed_saves, stores, urls
+from suresave.storage.urls import Result
 
 Status = Literal["ok", "unverified", "damaged", "unreadable"]
 
@@ -113,18 +114,38 @@ def verify_shards(
 
 
 def verify_path(path: str, stages: Stages = no_progress) -> Iterator[Verdict]:
-    for found in find_checkpoints(path):
-        if isinstance(found, Verdict):
-            yield found
-        else:
-            yield (verify_shards if os.path.isdir(found) else verify_file)(found, stages)
+    """Also of a URL."""
+    try:
+        with browsing.listed(path) as top:
+            for found in confirmed(top, partial(find_checkpoints, top), _verdicts_among):
+                if isinstance(found, Verdict):
+                    yield found
+                else:
+                    check = verify_shards if browsing.isdir(found) else verify_file
+                    yield confirmed(found, partial(check, found, stages), _own_faults)
+    except StorageError as error:
+        yield Verdict.failing(stores.without_secrets(path), None, [problem_of(error)])
+
+
+def confirmed(
+    path: str, look: Callable[[], Result], faults_of: Callable[[Result], object]
+) -> Result:
+    return urls.confirmed(look, faults_of) if browsing.is_listed(path) else look()
+
+
+def _verdicts_among(found: list[str | Verdict]) -> list[list[str]]:
+    return [_own_faults(each) for each in found if isinstance(each, Verdict) and _own_faults(each)]
+
+
+def _own_faults(verdict: Verdict) -> list[str]:
+    return verdict.problems if verdict.cause in OWN_FAULTS else []
 
 
 def find_checkpoints(path: str) -> list[str | Verdict]:
     """The files and sharded folders under `path`, and a verdict for each incomplete folder."""
     if problem := shard_scan.unfinished(path):
         return [Verdict.failing(path, None, [problem])]
-    if not os.path.isdir(path):
+    if not browsing.isdir(path):
         return [path]
     nothing = Problem("not-a-checkpoint", "It is a folder without checkpoints.")
     return list(_under(path)) or [Verdict.failing(path, _FOLDER_FORMAT, [nothing])]
@@ -135,11 +156,10 @@ def _problems_of(folder: Folder) -> list[Problem]:
     # To the rules, a file that the system refuses looks like one that is cut short.
     for name in sorted(folder.names) if problems else ():
         path = os.path.join(folder.path, name)
-        if name.endswith(".json") and os.path.isfile(path):
+        if name.endswith(".json") and browsing.isfile(path):
             try:
-                with open(path, "rb") as file:
-                    file.read(limits.JSON_BYTES)
-            except OSError as error:
+                browsing.read(path, limits.JSON_BYTES)
+            except (OSError, BadFileError) as error:
                 cause, text = problem_of(error)
                 return [Problem(cause, f"{phrasing.printable(name)}: {text}")]
     return problems
@@ -150,25 +170,25 @@ def _under(top: str) -> Iterator[str | Verdict]:
     while waiting:
         path = waiting.pop()
         try:
-            with os.scandir(path) as listing:
-                # Hidden ones are caches, and the temporary files of saves under way.
-                entries = [entry for entry in listing if not entry.name.startswith(".")]
+            # Hidden ones are caches, a mirror's records, and the files of saves under way.
+            names = [name for name in browsing.listdir(path) if not name.startswith(".")]
             failed = failed_saves.found_in(path)  # which say that they are no checkpoints
-            entries = [entry for entry in entries if entry.path not in failed]
+            names = [name for name in names if os.path.join(path, name) not in failed]
         except OSError as error:
             yield Verdict.failing(path, _FOLDER_FORMAT, [problem_of(error)])
             continue
-        entries.sort(key=lambda entry: natural_order(entry.name))
+        names.sort(key=natural_order)
         if shard_scan.is_sharded(path):
             yield path
-            entries = [entry for entry in entries if not shard_scan.is_part(entry.name)]
-        elif problems := _problems_of(Folder(path, frozenset(entry.name for entry in entries))):
+            names = [name for name in names if not shard_scan.is_part(name)]
+        elif problems := _problems_of(Folder(path, frozenset(names))):
             yield Verdict.failing(path, _FOLDER_FORMAT, problems)
+        inside = [browsing.join(path, name) for name in names]
         # A link to a folder may lead anywhere, such as to a data set.
         waiting += [
-            entry.path for entry in reversed(entries) if entry.is_dir(follow_symlinks=False)
+            each for each in inside[::-1] if browsing.isdir(each) and not os.path.islink(each)
         ]
-        yield from (entry.path for entry in entries if _is_checkpoint(entry.path))
+        yield from filter(_is_checkpoint, inside)
 
 
 def natural_order(name: str) -> list[int | str]:
@@ -178,15 +198,17 @@ def natural_order(name: str) -> list[int | str]:
 def _is_checkpoint(path: str) -> bool:
     name = os.path.basename(path)
     if _CHECKPOINT_NAME.fullmatch(name) and not _NOT_TORCH_NAME.fullmatch(name):
-        return not os.path.isdir(path)
-    if not os.path.isfile(path):
+        return not browsing.isdir(path)
+    if not browsing.isfile(path):
         return False
+    head = b""
     try:
-        with open(path, "rb") as file:
-            reader = Reader(file)
+        with browsing.reader(path).held() as reader:
             head = reader.read(0, HEAD_BYTES)
             if (kind := identify(head, reader.nbytes)) == "tar":
                 legacy.check_tar_members(reader)
+    except StorageError:
+        return True  # a store's failure is not to hide a checkpoint
     except TruncatedFileError:
         return len(head) > tarfile.BLOCKSIZE  # else too little is left to tell what it was
     except (OSError, BadFileError):

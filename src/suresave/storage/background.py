@@ -27,14 +27,14 @@ class Job(Generic[Result]):
     _result: Result
 
     def __init__(self, path: str, work: Callable[[], Result], *, log_failure: bool = True) -> None:
-        self._path = os.path.normcase(path)
+        self._path, self._key = path, os.path.normcase(path)
         self._log_failure = log_failure
         self._pid = os.getpid()
         self._error: BaseException | None = None
         self._finished = Event()
         self._starting = threading.Lock()
         self._is_queued = False
-        self._earlier = _latest.get(self._path)
+        self._earlier = _latest.get(self._key)
         self._work: Callable[[], Result] | None = work
 
     def start(self, *, here: bool = False) -> None:
@@ -47,7 +47,7 @@ class Job(Generic[Result]):
             thread = threading.Thread(target=self._run_queued, name="suresave-save", daemon=False)
             with self._starting:
                 if try_to_start(thread):
-                    _latest[self._path], self._is_queued = self, True
+                    _latest[self._key], self._is_queued = self, True
                     return
         self._run()
         if not isinstance(self._error, Exception | None):
@@ -105,7 +105,7 @@ class Snapshot:
     def __init__(self, live: Contents, pool: BufferPool) -> None:
         self.nbytes = live.nbytes
         self.new_buffer = live.new_buffer
-        self._live = live
+        self.live = self._live = live
         self._pool = pool
         chunk_count = -(-live.nbytes // CHUNK_BYTES)
         self._buffers = pool.take(chunk_count)

@@ -21,6 +21,7 @@ class Reader:
     """A seekable file, from its current position on."""
 
     direct_fd: int | None = None  # takes `read_blocks` past the page cache
+    is_remote = False  # each read may cost a request, and a bit may flip on its way
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file

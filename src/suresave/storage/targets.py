@@ -7,10 +7,13 @@ import re
 import stat
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from suresave.errors import StorageError
 from suresave.storage.os import system
+
+if TYPE_CHECKING:
+    from suresave.storage.stores.store import Store
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::.*://)", re.IGNORECASE)
 _DESCRIPTOR_PATH = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/(task/\d+/)?fd/\d+")
@@ -62,7 +65,15 @@ class StreamTarget:
     path: None = None
 
 
-Target = PathTarget | DeviceTarget | OpenFileTarget | StreamTarget
+@dataclass(frozen=True)
+class UrlTarget:
+    shown: str  # without any secret
+    path: str  # the same for all spellings, as background saves take turns by it
+    store: "Store"
+    key: str
+
+
+Target = PathTarget | DeviceTarget | OpenFileTarget | StreamTarget | UrlTarget
 
 
 def is_path(value: object) -> bool:
@@ -88,13 +99,19 @@ def local_path(path: Any, verb: str) -> str:
     return system.native_path(shown)
 
 
-def _as_spelt(path: Any, verb: str) -> str:
-    shown = os.fsdecode(path)
-    if is_url(shown):
+def refuse_url(path: str, verb: str) -> None:
+    if is_url(path):
+        from suresave.storage.stores import without_secrets  # which builds on this file
+
         raise _bad_path(
-            f"Cannot {verb} {shown}: URLs are not supported.\nUse a local or mounted path, or "
-            "open the URL with a library such as fsspec and pass the open file."
+            f"Cannot {verb} {without_secrets(path)}: URLs are not supported here.\nUse a local or "
+            "mounted path. A mirror (--mirror, or a Checkpointer's mirror=) keeps a run's "
+            "checkpoints in a bucket. Copy any other file with the store's own tool."
         )
+
+
+def _as_spelt(path: Any, verb: str) -> str:
+    refuse_url(shown := os.fsdecode(path), verb)
     if not shown or "\0" in shown:
         raise _bad_path(f"Cannot {verb} {shown!r}: the path is empty or holds a NUL character.")
     return shown

@@ -18,13 +18,21 @@ from suresave.storage import (
     room,
     targets,
     temporary_files,
+    urls,
     volumes,
 )
 from suresave.storage.atomic_file import AtomicFile
 from suresave.storage.fault_messages import Explanation
 from suresave.storage.pipeline import Contents
 from suresave.storage.retries import Backoff, retry
-from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget, StreamTarget, Target
+from suresave.storage.targets import (
+    DeviceTarget,
+    OpenFileTarget,
+    PathTarget,
+    StreamTarget,
+    Target,
+    UrlTarget,
+)
 
 _RETRY_PAUSES_SECONDS = (0.1, 0.5, 2.0)
 NO_FLUSH = "its file system cannot be told to flush"
@@ -57,7 +65,8 @@ def not_atomic(reason: str) -> str:
 
 def write_file(contents: Contents, target: Target, policy: Policy) -> Outcome:
     """Returns only once all of `contents` is at the target."""
-    return _Writer(contents, target, policy).run()
+    writer = _Writer(contents, target, policy)
+    return writer.upload(target) if isinstance(target, UrlTarget) else writer.run()
 
 
 class _Writer:
@@ -87,6 +96,21 @@ class _Writer:
             temporary_files.discard(self._rescue_path)
         return self._outcome
 
+    @activity.doing("writing")
+    def upload(self, target: UrlTarget) -> Outcome:
+        """The store does its own retries, and has no free space to wait for."""
+        with urls.naming("save", target.shown):
+            try:
+                target.store.put(target.key, self._contents)
+            except StorageError as error:
+                # A store that is out of reach may have taken the commit all the same.
+                lines = [str(error), "The URL holds what it held before, or the whole new file."]
+                if self._policy.rescue_dir is not None and self._contents.hold():
+                    lines.append(self._rescue(self._policy.rescue_dir))
+                error.args, error._is_rescued = ("\n".join(lines),), self._rescue_path is not None
+                raise
+        return self._outcome
+
     def _after_error(self, error: Exception) -> bool:
         if isinstance(error, CheckpointError) or not isinstance(error, OSError):
             return False
@@ -99,6 +123,7 @@ class _Writer:
     def _attempt(self) -> None:
         self._attempt_began = time.monotonic()
         contents, target, flush = self._contents, self._target, self._policy.flush
+        assert not isinstance(target, UrlTarget)
         if not isinstance(target, PathTarget):
             self._outcome.flaw = (
                 not_atomic(ALREADY_OPEN)

@@ -41,6 +41,10 @@ class TensorPayload(Payload[Source]):
         on_cuda = (d for d, lane in self._lanes.items() if isinstance(lane, devices.CudaLane))
         self._cuda_device = next(on_cuda, None)
         self._waits = True
+        # Any other lane would fetch a whole storage for each slice.
+        self.refills_cheaply = all(
+            isinstance(lane, devices.CudaLane) for lane in self._lanes.values()
+        )
 
     @property
     def pool(self) -> BufferPool:

@@ -7,15 +7,23 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from suresave.formats.archive_reader import STORAGE_PREFIX, Archive, Record, check_crc
+from suresave.formats.archive_reader import (
+    STORAGE_PREFIX,
+    Archive,
+    DamagedRecord,
+    Record,
+    check_crc,
+)
 from suresave.formats.archive_writer import PAGE_ALIGNED_FROM_BYTES, TORCH_ALIGNMENT
-from suresave.storage import memory
+from suresave.storage import memory, urls
 from suresave.storage.buffers import CHUNK_BYTES, Arena, Buffer
 from suresave.storage.reading import BLOCK_BYTES, whole_blocks
 from suresave.storage.threads import Condition
@@ -56,7 +64,7 @@ class Fetcher:
         self._verify = verify
         self._beside_torch = beside_torch
         records = [r for r in archive.records.values() if is_large(r) or not beside_torch]
-        units = sorted(_units(records), key=_place_in_pickle)
+        units = sorted(self._units(records), key=_place_in_pickle)
         self._unit_of = {record.name: unit for unit in units for record in unit.records}
         self._upcoming = deque(units)
         self._storages: dict[str, torch.UntypedStorage] = {}
@@ -69,6 +77,7 @@ class Fetcher:
         self._scratch = threading.local()
         alone = archive.reader.nbytes < CHUNK_BYTES or memory.is_starved()
         threads = min(_THREADS, memory.usable_cpu_count()) if beside_torch else _THREADS
+        threads = urls.CONNECTIONS if archive.reader.is_remote else threads
         self._workers = Workers(self._work, self._stop, 0 if alone else threads)
 
     def __enter__(self) -> "Fetcher":
@@ -89,13 +98,7 @@ class Fetcher:
         unit = self._unit_of[record.name]
         if unit.scheduled and not unit.parts_left and record.name not in self._storages:
             unit = _Unit([record])  # asked for twice, which torch does for a meta storage
-        self._schedule(unit)
-        while self._upcoming and self._ahead_bytes < _AHEAD_BYTES:
-            self._schedule(self._upcoming.popleft())
-        if unit.parts_left:
-            self._work(until=unit)
-        if unit.parts_left:
-            self._workers.finish()  # raises what stopped them
+        self._await(unit)
         if unit.part_crcs and self._verify:
             total = 0
             for crc, nbytes in unit.part_crcs:
@@ -104,18 +107,32 @@ class Fetcher:
         self._ahead_bytes -= record.nbytes
         return self._storages.pop(record.name)
 
+    def _units(self, records: list[Record]) -> Iterator[_Unit]:
+        return _units(records)
+
+    def _await(self, unit: _Unit) -> None:
+        self._schedule(unit)
+        while self._upcoming and self._ahead_bytes < _AHEAD_BYTES:
+            self._schedule(self._upcoming.popleft())
+        if unit.parts_left:
+            self._work(until=unit)
+        if unit.parts_left:
+            self._workers.finish()  # raises what stopped them
+
     def _schedule(self, unit: _Unit) -> None:
         if unit.scheduled:
             return
         unit.scheduled = True
         self._ahead_bytes += sum(record.nbytes for record in unit.records)
-        if is_large(unit.records[0]):
-            tasks = list(self._parts_of_large(unit))
-        else:
-            tasks = [partial(self._read_batch, unit.records)]
+        tasks = self._tasks_of(unit)
         unit.parts_left = len(tasks)
         self._tasks += [(unit, task) for task in tasks]
         self._changed.notify_all()
+
+    def _tasks_of(self, unit: _Unit) -> list[Callable[[], None]]:
+        if is_large(unit.records[0]):
+            return list(self._parts_of_large(unit))
+        return [partial(self._read_batch, unit.records)]
 
     def _parts_of_large(self, unit: _Unit) -> Iterator[Callable[[], None]]:
         """Maps the storage's memory so that whole blocks of the file fall straight into it."""
@@ -179,6 +196,73 @@ class Fetcher:
         self._stopped = True
         self._tasks.clear()
         self._changed.notify_all()
+
+
+class Downloader(Fetcher):
+    """For a URL, where requests are dear. Neighbours share one, and bring their own headers."""
+
+    def __init__(self, archive: Archive, *, verify: bool) -> None:
+        super().__init__(archive, verify=verify)
+        # The memory of each record, and where its header is in that.
+        self._framed: dict[str, tuple[memoryview, int]] = {}
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            super().__exit__()
+        finally:
+            self._framed.clear()
+
+    def take(self, record: Record) -> torch.UntypedStorage:
+        if not record.nbytes:
+            return _allocated(0)
+        with suppress(DamagedRecord):  # a bit may have flipped on the way
+            return self._take(record)
+        return self._take(record)
+
+    def _take(self, record: Record) -> torch.UntypedStorage:
+        unit = self._unit_of[record.name]
+        self._await(_Unit([record]) if unit.scheduled and record.name not in self._framed else unit)
+        self._ahead_bytes -= record.nbytes
+        view, at = self._framed.pop(record.name)
+        at += self._archive.data_offset(record, view[at:]) - record.header_offset
+        data = view[at : at + record.nbytes]
+        if self._verify:
+            check_crc(record, crc32(data))
+        if is_large(record) and at % TORCH_ALIGNMENT == 0:
+            tensor = torch.frombuffer(view, dtype=torch.uint8, count=record.nbytes, offset=at)
+            return tensor.untyped_storage()
+        storage = _allocated(record.nbytes)
+        bytes_of(storage)[:] = data
+        return storage
+
+    def _units(self, records: list[Record]) -> Iterator[_Unit]:
+        run: list[Record] = []
+        for record in (each for each in records if each.name.startswith(STORAGE_PREFIX)):
+            if run and (
+                record.header_offset != _furthest_end(run[-1])
+                or record.header_offset - run[0].header_offset >= urls.RANGE_BYTES
+            ):
+                yield _Unit(run)
+                run = []
+            run.append(record)
+        if run:
+            yield _Unit(run)
+
+    def _tasks_of(self, unit: _Unit) -> list[Callable[[], None]]:
+        views = []
+        for large, group in groupby(unit.records, is_large):
+            for records in ([each] for each in group) if large else [list(group)]:
+                start, stop = records[0].header_offset, _furthest_end(records[-1])
+                lead = start % TORCH_ALIGNMENT  # so the data is aligned as it is in the file
+                nbytes = lead + stop - start
+                view = self._arena.allocate(nbytes) if large else memoryview(bytearray(nbytes))
+                views.append(view[lead:])
+                for each in records:
+                    if each.nbytes:
+                        self._framed[each.name] = view, lead + each.header_offset - start
+        reader = self._archive.reader
+        assert isinstance(reader, urls.UrlReader)
+        return list(reader.requests(unit.records[0].header_offset, views))
 
 
 def bytes_of(storage: torch.UntypedStorage) -> memoryview:
