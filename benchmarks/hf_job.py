@@ -25,12 +25,20 @@ class Step(NamedTuple):
 class Job:
     """`flags` are those of `suresave run`, or None for stock. Its journal and log go to `home`."""
 
-    def __init__(self, home: Path, arguments: list[object], flags: list[str] | None) -> None:
+    def __init__(
+        self,
+        home: Path,
+        arguments: list[object],
+        flags: list[str] | None,
+        script: Path = SCRIPT,
+        log: Path | None = None,
+    ) -> None:
         launcher = [] if flags is None else ["-m", "suresave", "run", *flags]
         self.home, self.steps, self.began = home, [], time.time()
+        self.log, self.digest = log or home / "output.log", ""
         own = {"XDG_STATE_HOME": str(home), "TMPDIR": str(home), "HF_HUB_OFFLINE": "1"}
         self.process = subprocess.Popen(
-            [sys.executable, *launcher, SCRIPT, *map(str, arguments)],
+            [sys.executable, *launcher, script, *map(str, arguments)],
             env=os.environ | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -41,11 +49,13 @@ class Job:
         self._reader.start()
 
     def _read(self) -> None:
-        with self.process.stdout as output, open(self.home / "output.log", "ab", 0) as log:
+        with self.process.stdout as output, open(self.log, "ab", 0) as log:
             for line in output:
                 log.write(line)
                 if found := re.search(rb"step (\d+) rank 0 pid (\d+)", line):
                     self.steps.append(Step(int(found[1]), int(found[2]), time.time()))
+                elif found := re.match(rb"weights (\w+)", line):
+                    self.digest = found[1].decode()
 
     @property
     def is_running(self) -> bool:
