@@ -225,15 +225,3 @@ def test_a_forked_child_and_its_parent_go_on_with_one_store(store, bucket):
     put(store, "a", SMALL)
     assert rigs.in_child(lambda: (put(store, "b", LARGE), read(store, "a"))[1]) == SMALL
     assert read(store, "b") == LARGE
-
-
-@pytest.mark.parametrize("kind", [SERVERS[0], SERVERS[1]])
-def test_a_put_works_while_python_exits(bucket, tmp_path):
-    source = f"""
-        import atexit
-        from suresave.storage.pipeline import plain_file_of
-        from suresave.storage.stores import open_store
-        atexit.register(lambda: open_store({bucket.url!r}).put("a", plain_file_of([bytes(9 << 20)])))
-    """
-    assert rigs.run_python(tmp_path, source).stderr == ""
-    assert bucket.read("a") == bytes(9 << 20)

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from suresave.storage import targets
 from suresave.storage.stores.folder_store import FolderStore
 from suresave.storage.stores.redaction import split_query, without_secrets
-from suresave.storage.stores.store import KeyTaken, Store, Stored, failure, open_object
+from suresave.storage.stores.store import KeyTaken, Store, Stored, failure, open_object, too_late
 
 __all__ = ["KeyTaken", "Store", "Stored", "locate", "open_object", "open_store", "without_secrets"]
 
@@ -30,9 +30,13 @@ def open_store(url: str | os.PathLike[str]) -> Store:
 
         return FsspecStore(url)
     except ModuleNotFoundError as error:
-        package, wanted = error.name, '"suresave[s3]"' if _S3_URL.match(url) else "fsspec"
-    message = f"{without_secrets(url)} needs {package}, which is not installed."
-    raise failure(errno.EINVAL, f"{message}\nRun: pip install {wanted}")
+        wanted = '"suresave[s3]"' if _S3_URL.match(url) else "fsspec"
+        words = f"{without_secrets(url)} needs {error.name}, which is not installed."
+        raise failure(errno.EINVAL, f"{words}\nRun: pip install {wanted}") from None
+    except RuntimeError as error:
+        if "shutdown" not in str(error):  # as importing concurrent.futures says by then
+            raise
+        raise too_late(without_secrets(url)) from None
 
 
 def locate(url: str) -> tuple[Store, str]:

@@ -21,13 +21,11 @@ from suresave.storage.pipeline import (
     OrderedSink,
     gather,
     is_from_contents,
-    plain_file_of,
     stream,
 )
-from suresave.storage.reading import Extent
 from suresave.storage.retries import Backoff, Result, retry
 from suresave.storage.stores.redaction import split_query, without_secrets, words_of
-from suresave.storage.stores.store import Store, Stored, failure, open_object
+from suresave.storage.stores.store import Store, Stored, failure, too_late
 from suresave.storage.threads import Event, try_to_start
 
 # These have buckets and no folders, and show a file only when all of it has arrived.
@@ -43,6 +41,7 @@ _VERSION_FIELDS = "etag ETag generation mtime LastModified last_modified modify 
 _MOST_BLOCKS = 50_000  # Azure's limit
 _READ_BYTES = 4 << 20
 _ANSWER_SECONDS = 25.0  # clients retry for minutes by themselves
+_LONGEST_COPY_SECONDS = 600
 _PAUSES_SECONDS = (0.1, 0.5, 2.0)
 
 
@@ -68,7 +67,8 @@ class FsspecStore(Store):
     def list(self, folder: str = "") -> Iterator[Stored]:
         def find() -> dict[str, Any]:
             _in_time(self._require_bucket)
-            return self._fs.find(self._path(folder), detail=True)  # type: ignore[no-any-return]
+            found = self._fs.find(self._path(folder), detail=True)
+            return found if isinstance(found, dict) else {}  # adlfs, if that is a file
 
         folder = folder and self._checked(folder.rstrip("/"))
         for path, info in sorted(self._try(folder, find).items()):
@@ -120,41 +120,42 @@ class FsspecStore(Store):
                 if not (is_alike and self._fs.cat_file(self._path(key)) == data):
                     raise self._taken(key) from None
 
-        def write(aside: str) -> None:
+        def write(path: str, mode: str = "wb") -> None:
             block_bytes = max(CHUNK_BYTES, -(-contents.nbytes // _MOST_BLOCKS))
-            file = self._fs.open(aside, "wb", block_size=block_bytes)
+            file = self._fs.open(path, mode, block_size=block_bytes)
             try:
                 stream(contents, OrderedSink(file.write))
+                file.close()
             except BaseException:
                 with suppress(Exception):
                     _abandon(file)
                 raise
-            file.close()
-            if (nbytes := self._fs.size(aside)) != contents.nbytes:
-                raise OSError(errno.EIO, f"only {nbytes:,} of {contents.nbytes:,} bytes arrived")
-            if exclusive:
+            if exclusive and mode == "wb":
                 look()
 
+        def put_large() -> None:
+            if not (exclusive and self._is_object_store):
+                return self._aside(key, write, contents.nbytes)
+            try:
+                return write(self._path(key), "xb")
+            except FileExistsError:
+                raise self._taken(key) from None
+
         look()
-        if contents.nbytes <= CHUNK_BYTES and self._is_object_store:
+        if contents.nbytes <= CHUNK_BYTES and self._try(key, lambda: self._is_object_store):
             data = gather(contents)
             self._try(key, put_whole)
         else:
-            self._try(key, lambda: self._aside(key, write), contents.hold)
+            self._try(key, put_large, contents.hold)
 
     def copy(self, source: str, target: str) -> None:
-        def copy(to: str) -> None:
-            self._fs.cp_file(self._path(source), to)
-
         if (stored := self.stat(source)) is None:
             raise self._missing(source)
         self._checked(target)
-        if type(self._fs).cp_file is fsspec.AbstractFileSystem.cp_file:
-            self.put(target, plain_file_of([Extent(open_object(self, stored), 0, stored.nbytes)]))
-        elif self._is_object_store:
-            self._try(target, lambda: copy(self._path(target)))
-        else:
-            self._try(target, lambda: self._aside(target, copy))
+        if self._is_object_store:
+            self._try(target, lambda: self._copy(self._path(source), self._path(target)))
+        else:  # most of which have no way to copy
+            self._copy_through_here(stored, target)
 
     def delete(self, key: str) -> None:
         if self.stat(key):
@@ -170,7 +171,7 @@ class FsspecStore(Store):
 
         self._try(self._checked(key), sweep)
 
-    def _aside(self, key: str, write: Callable[[str], None]) -> None:
+    def _aside(self, key: str, write: Callable[[str], None], nbytes: int) -> None:
         """A file object publishes what it has, also after an error. So it never gets the key."""
         fs, path = self._fs, self._path(key)
         folder = posixpath.dirname(path)
@@ -180,14 +181,22 @@ class FsspecStore(Store):
             if not self._is_object_store:
                 fs.makedirs(folder, exist_ok=True)
             write(aside)
-            # The general `mv` takes [ and * for patterns.
-            is_rename = (
-                not self._is_object_store and type(fs).mv is not fsspec.AbstractFileSystem.mv
-            )
-            (fs.mv if is_rename else fs.cp_file)(aside, path)
+            if (arrived := self._fs.size(aside)) != nbytes:
+                raise OSError(errno.EIO, f"only {arrived:,} of {nbytes:,} bytes arrived")
+            # The general `mv` is no rename, and takes [ and * for patterns.
+            has_rename = type(fs).mv is not fsspec.AbstractFileSystem.mv
+            (fs.mv if has_rename and not self._is_object_store else self._copy)(aside, path)
         finally:
             with suppress(Exception):
                 _in_time(lambda: self._remove(aside), seconds=3)
+
+    def _copy(self, source: str, target: str) -> None:
+        self._fs.cp_file(source, target)
+        # Azure may go on in the background, and would give up if the source were deleted.
+        backoff = Backoff([1.0] * _LONGEST_COPY_SECONDS)
+        while self._fs.size(target) != self._fs.size(source):
+            if not backoff.pause():
+                raise TimeoutError("the store does not finish the copy")
 
     def _remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -237,9 +246,11 @@ class FsspecStore(Store):
         return self._opened[1:]
 
     def _path(self, key: str) -> str:
-        root = self._open()[1]
-        query = split_query(self._url)[1] if root.startswith(("http://", "https://")) else ""
-        return (posixpath.join(root, key) if key else root) + query
+        fs, root = self._open()
+        path = posixpath.join(root, key) if key else root
+        if not fs._strip_protocol(path).endswith(key):  # some cut a name short at # or ?
+            raise ValueError("this file system would take it for another name")
+        return path + (split_query(self._url)[1] if root.startswith(("http:", "https:")) else "")
 
     def _try(
         self, key: str, action: Callable[[], Result], can_repeat: Callable[[], bool] = lambda: True
@@ -272,8 +283,7 @@ class FsspecStore(Store):
         elif code == errno.EINVAL:
             words = f"{name} cannot be used that way ({said}).\nCheck the URL."
         elif code == errno.ESHUTDOWN:
-            words = f"fsspec cannot reach {name} after a fork or while Python exits ({said}).\n"
-            words += "Save earlier, or in a process that was spawned."
+            return too_late(name)
         else:
             words = f"{name} fails or cannot be reached ({said}).\nCheck the network and the URL."
         return failure(code, words)
@@ -286,7 +296,7 @@ def _code_of(error: BaseException) -> int:
         status = getattr(error, "status_code", None) or getattr(error, "status", None)
         status = status or getattr(error, "code", None)
         words = f"{type(error).__name__} {error}".lower()
-        if isinstance(error, RuntimeError) and re.search("fork-safe|shutdown|new thread", words):
+        if isinstance(error, RuntimeError) and re.search("fork-safe|shutdown", words):
             return errno.ESHUTDOWN
         if isinstance(error, OSError) and faults.cause_of(error) in faults.NO_ROOM:
             return error.errno or errno.ENOSPC

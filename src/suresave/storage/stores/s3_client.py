@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import socket
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,138 +21,124 @@ from suresave.storage.stores.store import failure
 CONNECTIONS = 32
 _SILENCE_SECONDS = 10.0  # without one byte moving. The second such silence ends a request
 _PAUSES_SECONDS = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0)
-_MOST_REFUSALS = 5
+_MOST_UNHEARD = 6
 _UNSENT_BYTES = 128 << 10
 _SLOWEST_STORE_BYTES_PER_SECOND = 50e6
 
-_PASSING = {"RequestTimeout", "SlowDown", "InternalError", "OperationAborted", "IncompleteBody"}
-_PASSING |= {"ConditionalRequestConflict", "ServiceUnavailable"}
-_DAMAGED = {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"}
-_BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _NO_CREDENTIALS = (
     errors.NoCredentialsError, errors.PartialCredentialsError, errors.ProfileNotFound,
     errors.CredentialRetrievalError, errors.SSOError, errors.TokenRetrievalError,
     errors.ConfigParseError, errors.InvalidConfigError,
 )  # fmt: skip
-_SET_KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or log in again."
-_CHECK_ENDPOINT = "A store other than Amazon's needs AWS_ENDPOINT_URL."
+_BROKEN_OFF = errors.HTTPClientError, errors.IncompleteReadError
+_CODES = {
+    "outage": "RequestTimeout SlowDown InternalError OperationAborted IncompleteBody "
+    "ConditionalRequestConflict ServiceUnavailable",
+    "damaged": "BadDigest XAmzContentChecksumMismatch XAmzContentSHA256Mismatch",
+    "bad keys": "InvalidAccessKeyId SignatureDoesNotMatch ExpiredToken InvalidToken",
+    "clock": "RequestTimeTooSkewed",
+    "no bucket": "NoSuchBucket",
+    "no key": "NoSuchKey",
+    "no upload": "NoSuchUpload",
+    "too large": "EntityTooLarge",
+}
+_KINDS = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
+_SET_KEYS = "\nSet AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or log in again."
+_OTHERS = " A store other than Amazon's needs AWS_ENDPOINT_URL."
+_NO_ROOM = "{at} has no room for {name} ({said}).\nDelete objects there, or get more room."
+_MESSAGES = {
+    "outage": (errno.EIO, "{at} fails or cannot be reached for {name} ({said}).\nCheck the "
+               "network, and that the store is up at that address."),
+    "damaged": (errno.EIO, "{name} does not reach {at} whole ({said}).\nCheck the network."),
+    "no keys": (errno.EACCES, "There are no usable credentials for {name} ({said})." + _SET_KEYS),
+    "bad keys": (errno.EACCES, "{at} refuses the credentials for {name} ({said})." + _SET_KEYS
+                 + _OTHERS),
+    "clock": (errno.EACCES, "{at} refuses {name} ({said}).\nSet this machine's clock."),
+    "denied": (errno.EACCES, "Access to {name} is denied ({said}).\nCheck the bucket's name, and "
+               "what these credentials may do. Without s3:ListBucket a missing key is denied too."),
+    "no bucket": (errno.EINVAL, "{at} does not have the bucket of {name}.\nCreate it, or correct "
+                  "the URL." + _OTHERS),
+    "no key": (errno.ENOENT, "There is no {name}."),
+    "no upload": (errno.EIO, "{at} no longer has the upload to {name}, and does not show that it "
+                  "became the object.\nSend it again."),
+    "too large": (errno.EFBIG, "{name} is too large for {at} ({said}).\nSave it in shards."),
+    "full": (errno.ENOSPC, _NO_ROOM),
+    "quota": (errno.EDQUOT, _NO_ROOM),
+    "other": (errno.EINVAL, "The request for {name} is not accepted ({said}).\nCheck the URL, "
+              "AWS_ENDPOINT_URL and AWS_DEFAULT_REGION."),
+}  # fmt: skip
+
+Request = Callable[[Any], Result]  # is given the client
+_answered = weakref.WeakSet[Any]()
 
 
 class Damaged(errors.BotoCoreError):  # type: ignore[misc]
-    fmt = "what arrived differs from what was sent"
+    fmt = "what arrived differs from what was sent, and a small object may now be damaged"
+
+
+class _BadSettings(errors.BotoCoreError):  # type: ignore[misc]
+    fmt = "the endpoint or the region is not valid"
 
 
 class Refused(Exception):
     """Stands for botocore's error, whose text and chain may hold a secret."""
 
     def __init__(self, error: Exception, *, is_repeat: bool) -> None:
-        self.is_repeat = is_repeat  # an earlier try may have had its effect
         reply = getattr(error, "response", None) or {}
-        self.code: str = reply.get("Error", {}).get("Code", "")
-        self.status: int = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        self.kind = type(error)
+        code = self.code = str(reply.get("Error", {}).get("Code", ""))
+        status = self.status = int(reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+        text = (reply.get("Error", {}).get("Message") or "") if reply else str(error)
+        self.is_repeat = is_repeat  # an earlier try may have had its effect
         self.is_silence = is_silence(error)
-        text = reply.get("Error", {}).get("Message") or ""
-        if isinstance(error, errors.ConnectionError | errors.HTTPClientError):
-            text = _innermost_words(error)
-        elif not reply:
-            text = str(error)
-        super().__init__(": ".join(filter(None, (self.code, words_of(text)))))
-
-    @property
-    def may_pass(self) -> bool:
-        if self.status:
-            is_busy = self.status in (408, 429) or (self.status >= 500 and self.status != 501)
-            return not self._no_room and (is_busy or self.code in _PASSING | _DAMAGED)
-        passing = (
-            errors.ConnectionError,
-            errors.HTTPClientError,
-            errors.IncompleteReadError,
-            Damaged,
-        )
-        return issubclass(self.kind, passing)
-
-    @property
-    def _no_room(self) -> bool:
-        return self.status == 507 or "Quota" in self.code or "StorageFull" in self.code
-
-    def explained(self, name: str, bucket: str) -> StorageError:
-        code, kind = self.code, self.kind
-        if issubclass(kind, _NO_CREDENTIALS):
-            return failure(errno.EACCES, f"No credentials work for {name} ({self}).\n{_SET_KEYS}")
-        at = _endpoint()
-        if self._no_room:
-            number = errno.EDQUOT if "Quota" in code else errno.ENOSPC
-            words = f"There is no room for {name} ({self}).\nDelete objects, or get more room."
-        elif code in _BAD_KEYS:
-            number = errno.EACCES
-            words = (
-                f"{at} refuses the credentials for {name} ({self}).\n{_SET_KEYS} {_CHECK_ENDPOINT}"
-            )
-        elif code == "RequestTimeTooSkewed":
-            number, words = (
-                errno.EACCES,
-                f"{at} refuses {name} ({self}).\nSet this machine's clock.",
-            )
-        elif self.status in (401, 403):
-            number = errno.EACCES
-            words = (
-                f"Access to {name} is denied ({self}).\nCheck the bucket's name, and what these "
-            )
-            words += (
-                "credentials may do there. Without s3:ListBucket a missing object is denied too."
-            )
-        elif code == "NoSuchBucket":
-            number = errno.EINVAL
-            words = (
-                f"{at} has no bucket {bucket}.\nCreate it, or correct the URL. {_CHECK_ENDPOINT}"
-            )
-        elif code == "NoSuchKey":
-            number, words = errno.ENOENT, f"There is no {name}."
-        elif code == "EntityTooLarge":
-            number, words = errno.EFBIG, f"{name} is too large for {at} ({self}).\nSave in shards."
-        elif code == "NoSuchUpload":
-            number = errno.EIO
-            words = f"{at} no longer has the upload to {name}, and does not show that it is whole."
-            words += "\nSend it again."
-        elif code in _DAMAGED or kind is Damaged:
-            number, words = errno.EIO, f"{name} is damaged on each way to {at}.\nCheck the network."
-        elif self.may_pass:
-            number = errno.ETIMEDOUT if self.is_silence else errno.EIO
-            words = f"{at} fails or cannot be reached for {name} ({self}).\nCheck the network, and "
-            words += "that the store is up at that address (AWS_ENDPOINT_URL)."
+        self.is_unheard = isinstance(error, errors.ConnectionError)
+        if isinstance(error, _NO_CREDENTIALS):
+            self.kind = "no keys"
+        elif "Invalid header value" in text:  # which it quotes
+            self.kind, text = "no keys", "they hold a line break"
+        elif self.is_unheard or isinstance(error, _BROKEN_OFF):
+            self.kind, text = "outage", _innermost_words(error)
+        elif isinstance(error, Damaged):
+            self.kind = "damaged"
+        elif status == 507 or "Quota" in code:
+            self.kind = "quota" if "Quota" in code else "full"
+        elif status in (408, 429) or (status >= 500 and status != 501):
+            self.kind = "outage"
         else:
-            number = errno.EINVAL
-            words = f"The request for {name} is not accepted ({self}).\nCheck the URL, "
-            words += "AWS_ENDPOINT_URL and AWS_DEFAULT_REGION."
-        return failure(number, words)
+            self.kind = _KINDS.get(code, "denied" if status in (401, 403) else "other")
+        self.may_pass = self.kind in ("outage", "damaged")
+        self.is_not_understood = self.kind == "other" and status in (400, 405, 411, 501)
+        super().__init__(": ".join(filter(None, (code, words_of(text)))))
+
+    def explained(self, name: str) -> StorageError:
+        number, words = _MESSAGES[self.kind]
+        at = once(lambda s3: without_secrets(s3.meta.endpoint_url)) if "{at}" in words else None
+        return failure(number, words.format(name=name, at=at or "The store", said=self))
 
 
-def persistently(
-    request: Callable[[Any], Result], progress: Callable[[], int] = lambda: 0
-) -> Result:
+def persistently(request: Request[Result], progress: Callable[[], int] = lambda: 0) -> Result:
     """Call `request` with the client until it works. Raises `Refused`, with nothing chained."""
-    done, is_renewed, is_repeat = -1, False, False
+    client, done, is_renewed, is_repeat = None, -1, False, False
     while True:
         try:
-            return request(_client())
+            result = request(client := _client())
+            _answered.add(client)
+            return result
         except (errors.ClientError, errors.BotoCoreError) as error:
             refused, is_repeat = Refused(error, is_repeat=is_repeat), True
         if done < (done := progress()):
-            backoff, silences, refusals = Backoff(_PAUSES_SECONDS), 0, 0
+            backoff, silences, unheard = Backoff(_PAUSES_SECONDS), 0, 0
         silences += refused.is_silence
-        refusals += issubclass(refused.kind, errors.ConnectionError)
-        if refused.code in _BAD_KEYS or issubclass(refused.kind, _NO_CREDENTIALS):
+        # An address that has never answered is more likely wrong than down.
+        unheard += refused.is_unheard and client not in _answered
+        if refused.kind in ("bad keys", "no keys"):
             _client_for.cache_clear()  # a client reads the credentials file only once
-            if not is_renewed and (is_renewed := refused.code in _BAD_KEYS):
+            if not is_renewed and (is_renewed := refused.kind == "bad keys"):
                 continue
-        if not (
-            refused.may_pass and silences < 2 and refusals < _MOST_REFUSALS and backoff.pause()
-        ):
+        if not (refused.may_pass and silences < 2 and unheard < _MOST_UNHEARD and backoff.pause()):
             raise refused
 
 
-def once(request: Callable[[Any], Result]) -> Result | None:
+def once(request: Request[Result]) -> Result | None:
     """For a request on which nothing depends."""
     with suppress(errors.ClientError, errors.BotoCoreError):
         return request(_client())
@@ -169,10 +156,6 @@ def _innermost_words(error: BaseException) -> str:
         error = error.__context__
     # Only the system's own words are safe: a refused header, for one, is quoted whole.
     return str(error.strerror or error) if isinstance(error, OSError) else type(error).__name__
-
-
-def _endpoint() -> str:
-    return once(lambda client: without_secrets(client.meta.endpoint_url)) or "S3"
 
 
 def _client() -> Any:
@@ -195,7 +178,7 @@ def _client_for(pid: int, settings: object, silence_seconds: float) -> Any:
     try:
         client = botocore.session.Session().create_client("s3", config=config)
     except ValueError:  # which quotes it
-        raise errors.UnknownEndpointError(service_name="s3", region_name="this region") from None
+        raise _BadSettings from None
     client.meta.events.register("provide-client-params.s3", _allow_for_work)
     client.meta.events.register("before-sign.s3.UploadPart", _send_at_once)
     if option := getattr(socket, "TCP_NOTSENT_LOWAT", None):

@@ -101,7 +101,7 @@ class Parts:
         if is_large := self._part_bytes > KEPT_BYTES:
             refill = True
         if isinstance(contents, Snapshot) and is_large and contents.hold():
-            source = contents._live
+            source = contents.live
         self._source = None
         if isinstance(source, Payload) and refill and (source.refills_cheaply or is_large):
             self._source = source

@@ -12,12 +12,11 @@ from typing import Any
 import botocore.exceptions
 
 from suresave.storage.buffers import CHUNK_BYTES
-from suresave.storage.pipeline import Contents, gather, plain_file_of
-from suresave.storage.reading import Extent
+from suresave.storage.pipeline import Contents, gather
 from suresave.storage.stores.redaction import without_secrets
-from suresave.storage.stores.s3_client import Damaged, Refused, once, persistently
+from suresave.storage.stores.s3_client import Damaged, Refused, Request, once, persistently
 from suresave.storage.stores.s3_parts import Body, Parts, SourceChanged, part_bytes_for
-from suresave.storage.stores.store import Store, Stored, failure, open_object
+from suresave.storage.stores.store import Store, Stored, failure
 from suresave.storage.threads import try_to_start
 from suresave.storage.workers import for_each_index
 
@@ -27,9 +26,6 @@ _COPY_PART_BYTES = 256 << 20  # one request may copy 5 GB, but is silent for all
 _COPY_THREADS = 8
 _READ_BYTES = 256 << 10
 _ABORT_SECONDS = 3
-_NOT_UNDERSTOOD = {"NotImplemented", "InvalidArgument", "InvalidRequest", "MalformedXML"}
-
-Request = Callable[[Any], Any]  # is given the client
 
 
 class S3Store(Store):
@@ -108,7 +104,7 @@ class S3Store(Store):
                         raise
                     refill = False
                 except Refused as refused:
-                    if not (with_crc and refused.code in _NOT_UNDERSTOOD and contents.hold()):
+                    if not (with_crc and refused.is_not_understood and contents.hold()):
                         raise
                     with_crc = False
 
@@ -130,11 +126,16 @@ class S3Store(Store):
                     "WorkBytes": step,
                 }
                 reply = persistently(lambda s3: s3.upload_part_copy(**upload, **part))
-                done[index + 1] = {"ETag": reply["CopyPartResult"]["ETag"]}
+                if not (etag := reply.get("CopyPartResult", {}).get("ETag")):
+                    raise NotImplementedError  # rclone takes it for an empty part
+                done[index + 1] = {"ETag": etag}
 
             for_each_index(-(-nbytes // step), copy_part, _COPY_THREADS)
 
-        with self._explained(target, if_unmet=lambda _: self._changed(source)):
+        with (
+            suppress(NotImplementedError),
+            self._explained(target, lambda _: self._changed(source)),
+        ):
             try:
                 if nbytes > step:
                     return self._upload(target, nbytes, copy_parts, {}, {})
@@ -144,9 +145,9 @@ class S3Store(Store):
             except Refused as refused:
                 if refused.code == "NoSuchKey":
                     raise self._missing(source) from None
-                if refused.code not in {*_NOT_UNDERSTOOD, "MissingContentLength"}:
+                if not refused.is_not_understood:
                     raise
-        return self.put(target, plain_file_of([Extent(open_object(self, stored), 0, nbytes)]))
+        return self._copy_through_here(stored, target)
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError), self._explained(key):
@@ -218,7 +219,11 @@ class S3Store(Store):
             raise
 
     def _commit(
-        self, key: str, mark: dict[str, Any], request: Request, is_intact: Request = bool
+        self,
+        key: str,
+        mark: dict[str, Any],
+        request: Request[Any],
+        is_intact: Callable[[Any], bool] = bool,
     ) -> None:
         """A repeated request fails against what the first has done, if only its reply was lost."""
         try:
@@ -267,7 +272,7 @@ class S3Store(Store):
         except Refused as refused:
             if refused.status in (412, 416) and if_unmet:
                 raise if_unmet(key) from None
-            raise refused.explained(self._name(key), self._bucket) from None
+            raise refused.explained(self._name(key)) from None
 
 
 def _new_mark() -> dict[str, Any]:
@@ -285,7 +290,7 @@ def _is_intact(reply: dict[str, Any], body: Body) -> bool:
     return bool(is_encrypted or not is_md5) or etag == body.md5.hex()
 
 
-def _unless_gone(request: Request) -> Any:
+def _unless_gone(request: Request[Any]) -> Any:
     try:
         return persistently(request)
     except Refused as refused:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from suresave.errors import StorageError
 from suresave.storage import faults
-from suresave.storage.pipeline import Contents
+from suresave.storage.pipeline import Contents, plain_file_of
 from suresave.storage.reading import Extent, Reader, Window
 
 _READ_AHEAD_BYTES = 1 << 18
@@ -68,6 +68,11 @@ class Store(ABC):
     def sweep(self, key: str) -> None:
         """Discard the unfinished uploads to that key, whoever began them."""
 
+    def _copy_through_here(self, stored: Stored, target: str) -> None:
+        contents = plain_file_of([Extent(open_object(self, stored), 0, stored.nbytes)])
+        contents.refills_cheaply = False
+        self.put(target, contents)
+
     def _name(self, key: str) -> str:
         return f"{self.shown.rstrip('/')}/{key}" if key else self.shown
 
@@ -92,6 +97,11 @@ class Store(ABC):
 def failure(code: int, message: str) -> StorageError:
     """With the cause and the class that a disk's error of this code has. EINVAL is bad-path."""
     return faults.as_checkpoint_error(OSError(code, message.partition("\n")[0], ""), message, None)
+
+
+def too_late(name: str) -> StorageError:
+    words = f"The client for {name} does not work after a fork, or once the main thread has ended."
+    return failure(errno.EIO, f"{words}\nWait for the save before that, or use s3:// or a folder.")
 
 
 def open_object(store: Store, stored: Stored) -> Reader:
