@@ -146,6 +146,7 @@ class Mirror:
     def _take_over(self, *, is_first: bool) -> None:
         remote = Remote(self._store, self.disk)
         remote.take_over(only_from_own_disk=not is_first)
+        remote.try_access()
         self._asked_at = math.inf
         if is_first and not remote.heeds_conditions():
             self._remark(

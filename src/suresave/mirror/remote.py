@@ -61,6 +61,11 @@ class Remote:
                     return
         raise self._taken(Record())
 
+    def try_access(self) -> None:
+        """What a takeover of an empty mirror has not needed."""
+        self._read_newest(self._records())
+        self.store.delete(self.new_aside())
+
     def heeds_conditions(self) -> bool:
         try:
             again = plain_file_of([self._stored.encode(), b"\n"])
@@ -118,8 +123,7 @@ class Remote:
         record, store = self.record, self.store
         moving = [file for file in record.files() if file.aside]
         if sweep:
-            keys = {*record.unsettled, *(file.name for file in moving)}
-            in_parallel(store.sweep, sorted(keys))
+            self.sweep({*record.unsettled, *(file.name for file in moving)})
         for file in moving:
             with suppress(PathNotFoundError):  # it has been moved
                 store.move(file.aside, file.name)
@@ -135,6 +139,10 @@ class Remote:
             small_files=placed(record.small_files),
             unsettled=[],
         )
+
+    def sweep(self, keys: Iterable[str]) -> None:
+        with suppress(PermissionError):  # it is a permission of its own, and only saves room
+            in_parallel(self.store.sweep, sorted(keys))
 
     def tidy(self) -> None:
         """At the end. A later writer would delete an unsettled key, whoever has used it since."""

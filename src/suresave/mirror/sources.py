@@ -97,17 +97,24 @@ class _SourceReader(Reader):
 class Hashed(Payload[Extent]):
     """A file's bytes, with the SHA-256 of the latest pass over them. It is its own `Framer`."""
 
-    def __init__(self, extent: Extent, after_chunk: Callable[[int], object]) -> None:
+    def __init__(self, extent: Extent, on_progress: Callable[[int], object]) -> None:
         super().__init__(extent.nbytes, [extent], [0], [extent.nbytes], self._begin)
-        self.hash = hashlib.sha256()
-        self._after_chunk = after_chunk
+        self._on_progress = on_progress
+        self._told_bytes = 0
+        self._lock = threading.Lock()
+        self._begin()
 
     def fill(self, buffer: Buffer, start: int, stop: int) -> None:
         self.sources[0].reader.read_into(start, buffer.view[: stop - start])
-        self._after_chunk(stop - start)
+        with self._lock:  # S3 reads ahead for the checksums, and again for the wire
+            self._filled_bytes[start < self._sealed_bytes] += stop - start
+            before = self._told_bytes
+            self._told_bytes = self._filled_bytes[True] or self._filled_bytes[False]
+            self._on_progress(self._told_bytes - before)
 
     def _begin(self) -> "Hashed":
         self.hash = hashlib.sha256()
+        self._sealed_bytes, self._filled_bytes = 0, [0, 0]
         return self
 
     def prepare(self, start: int, chunk: memoryview) -> None:
@@ -115,6 +122,7 @@ class Hashed(Payload[Extent]):
 
     def seal(self, start: int, chunk: memoryview, prepared: None) -> None:
         self.hash.update(chunk)
+        self._sealed_bytes += len(chunk)
 
 
 class _Nowhere:

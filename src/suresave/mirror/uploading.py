@@ -140,6 +140,9 @@ class Uploader:
         old = [file.name for file in known.values() if not (file.link or file.is_foreign)]
         unused = sorted({*remote.record.unsettled, *old} - used)
         remote.confirm()
+        # Also an upload that has succeeded may have had a false start, if a reply was lost.
+        large = {file.aside or file.name for file in wanted.files() if file.nbytes > SMALL_BYTES}
+        remote.sweep(key for key in remote.record.unsettled if key in large or key not in used)
         remote.commit(replace(wanted, unsettled=unused))
         self._made_from = {n: s for n, s in self._made_from.items() if n in used}
         self._made_from |= local.files if local else {}
@@ -154,7 +157,7 @@ class Uploader:
             remote.confirm()
             remote.commit(replace(remote.record, unsettled=sorted({*left, *keys})))
         sent = {file.aside or file.name for file in self._sent.values()}
-        in_parallel(remote.store.sweep, sorted(left - sent))
+        remote.sweep(left - sent)
         in_parallel(remote.store.delete, sorted(left.intersection(keys)))
 
     def _put(self, sources: Sources, file: File, twin: File | None) -> File:

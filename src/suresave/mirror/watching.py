@@ -164,16 +164,18 @@ class Watcher:
             return True
         if successor is not None:
             return parts >= frozenset(map(_part, successor.files)) or parts >= habit.parts != set()
-        quiet = 0 if phase == "cut" else time.monotonic() - waiting.since
+        quiet = time.monotonic() - waiting.since
         # A trainer that comes to the same file again has been through all of them.
         is_round = any(waiting.seen.setdefault(name, s) != s for name, s in fresh.items())
         is_round |= not habit.parts and any(_part(path) in parts for path in saving if path)
         if not (is_round or parts >= habit.parts != set()):
             if not habit.parts:
                 return not saving and (phase == "cut" or quiet > _GAP_SECONDS)
-            return not saving and quiet > _PATIENCE_SECONDS
+            return not saving and phase != "cut" and quiet > _PATIENCE_SECONDS
         if not (is_rewritten or is_round) or _last_part(fresh) == habit.last_part:
             return True
+        if phase == "cut":
+            return len(fresh) == 1
         # Files of two saves lie further apart than the rest after a whole one lasts.
         times = [stamp.mtime_ns / 1e9 for stamp in fresh.values()]
         return quiet >= max(times) - min(times) or (not saving and quiet > _GAP_SECONDS)
