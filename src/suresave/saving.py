@@ -128,6 +128,8 @@ def save_async(
 
     with _reporting_failure(target, options):
         prepared = _prepare_for(target, obj, unpicklable)
+    if isinstance(target, UrlTarget):
+        background.finish_before_executors()
     with naming_memory_errors(target.shown):
         job = in_background(prepared, target, finish)
     _warn(target, prepared.plan.warnings)

@@ -4,6 +4,8 @@ This is the only code that reads those sentences. Where the error itself is at h
 tells the same.
 """
 
+import re
+
 from suresave.diagnosis.parsed_log import Event, Log, search
 from suresave.diagnosis.rules import Clue, Confidence
 from suresave.errors import SUMMARIES, Cause
@@ -143,6 +145,11 @@ def read(event: Event, log: Log) -> list[Meaning] | None:
     return None
 
 
+def advice_at_a_url(cause: Cause, message: str) -> str:
+    """Empty if the error is about a path."""
+    return _AT_A_URL.get(cause, "") if re.match(r"Cannot \w+ \S+://", message) else ""
+
+
 def _error(event: Event) -> Meaning | None:
     for pattern, meaning in _ALONE.items():
         if event.kind and event.says(pattern):
@@ -152,9 +159,11 @@ def _error(event: Event) -> Meaning | None:
         return None
     rest = event.text[opening.start() :]
     # The earliest: a failed resume lists a reason for each checkpoint, the newest first.
-    advice = _AT_A_URL if "://" in opening[0] else {}
     wordings = {
-        f": {summary}": (cause, Clue("certain", REPORTED.reason, advice=advice.get(cause, "")))
+        f": {summary}": (
+            cause,
+            Clue("certain", REPORTED.reason, advice=advice_at_a_url(cause, rest)),
+        )
         for cause, summary in SUMMARIES.items()
     }
     found = [

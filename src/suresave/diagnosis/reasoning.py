@@ -59,7 +59,8 @@ def diagnose_error(error: BaseException) -> list[Finding]:
         return diagnose_text(text).findings
     clue, log = own_log_messages.REPORTED, parse_text(text)  # the log shows which advice fits
     echoes = [] if own is error else [Line(text.count("\n"), type(error).__name__)]
-    advice = all_rules()[own.cause].advise(log)
+    advice = own_log_messages.advice_at_a_url(own.cause, str(own))
+    advice = advice or all_rules()[own.cause].advise(log)
     return [Finding(own.cause, clue.confidence, clue.reason, [], echoes, advice)]
 
 

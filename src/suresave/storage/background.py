@@ -1,9 +1,12 @@
 """Saves in the background: a snapshot of the data, and a job that writes it in its turn."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from contextlib import suppress
+from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 from suresave import events
@@ -88,6 +91,14 @@ class Job(Generic[Result]):
         finally:
             self._work = self._earlier = None
             self._finished.set()
+
+
+@functools.cache
+def finish_before_executors() -> None:
+    """At exit they stop before other threads are joined, and a store on asyncio needs them."""
+    with suppress(RuntimeError):  # the exit has begun
+        import_module("concurrent.futures.thread")  # the hook that is set last runs first
+        threading._register_atexit(lambda: [*map(wait_for_jobs, list(_latest))])  # type: ignore[attr-defined]
 
 
 def wait_for_jobs(path: str | None) -> bool:

@@ -68,7 +68,7 @@ class StreamTarget:
 @dataclass(frozen=True)
 class UrlTarget:
     shown: str  # without any secret
-    path: str  # the same for all spellings, as background saves take turns by it
+    path: str  # by which background saves take turns
     store: "Store"
     key: str
 

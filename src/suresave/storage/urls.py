@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -23,7 +24,7 @@ _MOST_TRIES = 3
 _DAMAGE = ("corrupt-file", "truncated-file", "not-a-checkpoint")
 _LEAST_WINDOW_BYTES = 64 << 10
 _LEAST_SHARE_BYTES = 1 << 20  # of one read that is spread over the connections
-_WINDOWS = 3  # an archive's start, its end, and what lies between
+_MOST_WINDOWS = 8
 
 
 def is_remote(f: Any) -> bool:
@@ -42,7 +43,7 @@ def resolve(f: Any, verb: str) -> UrlTarget:
     shown = stores.without_secrets(url)
     with naming(verb, shown):
         store, key = stores.locate(url)
-    return UrlTarget(shown, f"{store.shown.rstrip('/')}/{key}", store, key)
+    return UrlTarget(shown, re.sub(r"(?i)^s3a?:", "s3:", shown), store, key)
 
 
 @contextmanager
@@ -119,7 +120,7 @@ class UrlReader(ReopeningReader):
         for_each_index(len(requests), lambda index: requests[index](), CONNECTIONS)
 
     def requests(
-        self, offset: int, views: Iterable[memoryview], about_bytes: int = RANGE_BYTES
+        self, offset: int, views: Iterable[memoryview], about_bytes: int
     ) -> Iterator[Callable[[], None]]:
         """Ranges of equal size, which together fill the views. Make them in any order."""
         waiting = [view for view in views if view][::-1]
@@ -149,6 +150,9 @@ class UrlReader(ReopeningReader):
             return len(view)
         window = memoryview(bytearray(max(0, min(max(wanted, len(view)), self.nbytes - offset))))
         self.fetch(offset, [window])
-        self._windows = (*self._windows, (offset, window))[-_WINDOWS:]
+        kept = self._windows[1 - _MOST_WINDOWS :]
+        while sum(len(each) for _, each in kept) > RANGE_BYTES:
+            kept = kept[1:]
+        self._windows = (*kept, (offset, window))
         view[: len(window)] = window[: len(view)]
         return min(len(view), len(window))

@@ -262,7 +262,7 @@ class Downloader(Fetcher):
                         self._framed[each.name] = view, lead + each.header_offset - start
         reader = self._archive.reader
         assert isinstance(reader, urls.UrlReader)
-        return list(reader.requests(unit.records[0].header_offset, views))
+        return list(reader.requests(unit.records[0].header_offset, views, urls.RANGE_BYTES))
 
 
 def bytes_of(storage: torch.UntypedStorage) -> memoryview:
