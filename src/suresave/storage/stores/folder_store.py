@@ -29,9 +29,9 @@ class FolderStore(Store):
 
     def list(self, folder: str = "") -> Iterator[Stored]:
         def below(folder: str) -> Iterator[Stored]:
-            names = []
-            with suppress(FileNotFoundError, NotADirectoryError):
-                names = sorted(os.listdir(self._path_of(folder) if folder else self.path))
+            names, path = [], self._path_of(folder) if folder else self.path
+            with suppress(FileNotFoundError):
+                names = sorted(os.listdir(path)) if _is_folder(path) else []
             for name in names:
                 key = f"{folder}/{name}".lstrip("/")
                 path = system.native_path(os.path.join(self.path, *key.split("/")))
@@ -117,7 +117,8 @@ class FolderStore(Store):
             self._prune(path)
             raise
         with suppress(OSError):
-            if old and _version(os.stat(path)) == _version(old):  # within one tick of the clock
+            new = os.stat(path)  # whose version must differ, also within one tick of the clock
+            if old and new.st_size == old.st_size and new.st_mtime_ns <= old.st_mtime_ns:
                 os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns + _COARSEST_CLOCK_NS))
 
     def _prune(self, path: str) -> None:

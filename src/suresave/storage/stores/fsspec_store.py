@@ -4,12 +4,14 @@ import errno
 import os
 import posixpath
 import re
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import fsspec
+from fsspec.core import url_to_fs
 from fsspec.implementations.cached import CachingFileSystem
 from zlib_ng.zlib_ng import crc32
 
@@ -25,7 +27,7 @@ from suresave.storage.pipeline import (
 )
 from suresave.storage.retries import Backoff, Result, retry
 from suresave.storage.stores.redaction import split_query, without_secrets, words_of
-from suresave.storage.stores.store import Store, Stored, failure, too_late
+from suresave.storage.stores.store import Store, Stored, chain_of, failure, too_late
 from suresave.storage.threads import Event, try_to_start
 
 # These have buckets and no folders, and show a file only when all of it has arrived.
@@ -38,6 +40,11 @@ _PACKAGES = {
 }
 _PACKAGES |= {"aiohttp": "http https", "huggingface_hub": "hf", "smbprotocol": "smb"}
 _VERSION_FIELDS = "etag ETag generation mtime LastModified last_modified modify created".split()  # noqa: SIM905
+_LOGIN = re.compile(r"credential|authenticat|^error_perm\('530", re.IGNORECASE)
+_UNUSABLE = (
+    FileNotFoundError, IsADirectoryError, NotADirectoryError, FileExistsError,
+    NotImplementedError, ValueError, TypeError,
+)  # fmt: skip
 _MOST_BLOCKS = 50_000  # Azure's limit
 _READ_BYTES = 4 << 20
 _ANSWER_SECONDS = 25.0  # clients retry for minutes by themselves
@@ -49,9 +56,11 @@ class FsspecStore(Store):
     def __init__(self, url: str) -> None:
         self.shown, self._url = without_secrets(url), url
         self._opened: tuple[int, Any, str] | None = None
+        self._locks: dict[int, threading.RLock] = {}  # by process
+        self._is_thread_safe = True  # FTP's one connection, for one, is not
         for scheme in re.findall(r"(?:^|::)([\w+.-]+)(?=::|://)", self.shown):
             try:
-                fsspec.get_filesystem_class(scheme)
+                self._is_thread_safe &= fsspec.get_filesystem_class(scheme).async_impl
             except ValueError:
                 words = f"fsspec knows no scheme {scheme}, as in {self.shown}.\nCorrect the URL."
                 raise failure(errno.EINVAL, words) from None
@@ -68,11 +77,12 @@ class FsspecStore(Store):
         def find() -> dict[str, Any]:
             _in_time(self._require_bucket)
             found = self._fs.find(self._path(folder), detail=True)
-            return found if isinstance(found, dict) else {}  # adlfs, if that is a file
+            root = self._open()[1].strip("/")
+            pairs = found.items() if isinstance(found, dict) else ()  # a list, if that is a file
+            return {path.lstrip("/").removeprefix(root).lstrip("/"): info for path, info in pairs}
 
         folder = folder and self._checked(folder.rstrip("/"))
-        for path, info in sorted(self._try(folder, find).items()):
-            key = path.lstrip("/").removeprefix(self._open()[1].strip("/")).lstrip("/")
+        for key, info in sorted(self._try(folder, find).items()):
             is_inside = key.startswith(folder and f"{folder}/") and not key.endswith("/")
             if key and is_inside and not temporary_files.is_of_kind(key, "tmp"):
                 yield _stored(key, info)
@@ -152,7 +162,7 @@ class FsspecStore(Store):
         if (stored := self.stat(source)) is None:
             raise self._missing(source)
         self._checked(target)
-        if self._is_object_store:
+        if self._try(target, lambda: self._is_object_store):
             self._try(target, lambda: self._copy(self._path(source), self._path(target)))
         else:  # most of which have no way to copy
             self._copy_through_here(stored, target)
@@ -204,9 +214,12 @@ class FsspecStore(Store):
 
     def _stat(self, key: str) -> Stored | None:
         def stat() -> Stored | None:
-            with suppress(FileNotFoundError, NotADirectoryError):
+            try:
                 if (info := self._fs.info(self._path(key)))["type"] == "file":
                     return _stored(key, info)
+            except (FileNotFoundError, NotADirectoryError) as error:
+                if _code_of(chain_of(error, None)) != errno.EINVAL:  # some say so of any failure
+                    raise
             self._require_bucket()
             return None
 
@@ -235,15 +248,14 @@ class FsspecStore(Store):
         return not _OBJECT_STORES.isdisjoint([schemes] if isinstance(schemes, str) else schemes)
 
     def _open(self) -> tuple[Any, str]:
-        if self._opened is None or self._opened[0] != os.getpid():  # a fork has lost its loop
+        opened = self._opened
+        if opened is None or opened[0] != os.getpid():  # a fork has lost its event loop
             url = self._url if "::" in self._url else split_query(self._url)[0]
-            fs, root = fsspec.core.url_to_fs(
-                url, use_listings_cache=False, skip_instance_cache=True
-            )
+            fs, root = url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
             while isinstance(fs, CachingFileSystem):  # which would serve an old version
                 fs = fs.fs
-            self._opened = os.getpid(), fs, split_query(root)[0]
-        return self._opened[1:]
+            opened = self._opened = os.getpid(), fs, split_query(root)[0]
+        return opened[1:]
 
     def _path(self, key: str) -> str:
         fs, root = self._open()
@@ -252,28 +264,39 @@ class FsspecStore(Store):
             raise ValueError("this file system would take it for another name")
         return path + (split_query(self._url)[1] if root.startswith(("http:", "https:")) else "")
 
+    def _name(self, key: str) -> str:
+        return re.sub(
+            r"(?<=://).*?(?=::\w|$)", lambda at: posixpath.join(at[0], key), self.shown, count=1
+        )
+
     def _try(
         self, key: str, action: Callable[[], Result], can_repeat: Callable[[], bool] = lambda: True
     ) -> Result:
         def attempt() -> Result:
             try:
-                return action()
+                with turn:
+                    return action()
             except Exception as error:
                 if isinstance(error, CheckpointError) or is_from_contents(error):
                     raise
-                ours = self._explained(error, key)
+                ours = self._explained(chain_of(error, outer), key)
+            if ours.cause == "storage-lost":
+                self._opened = None  # few reconnect by themselves
             raise ours  # out here, so that the client's error is not chained to it
 
         def after_error(error: Exception) -> bool:
             may_pass = isinstance(error, StorageError) and error.errno == errno.EIO
             return may_pass and not is_from_contents(error) and can_repeat() and backoff.pause()
 
-        backoff = Backoff(_PAUSES_SECONDS)
+        backoff, outer = Backoff(_PAUSES_SECONDS), sys.exc_info()[1]
+        lock = self._locks.setdefault(os.getpid(), threading.RLock())
+        turn = nullcontext() if self._is_thread_safe else lock
         return retry(attempt, after_error)
 
-    def _explained(self, error: Exception, key: str) -> StorageError:
-        name, said = self._name(key), f"{type(error).__name__}: {words_of(error, self._url)}"
-        code = _code_of(error)
+    def _explained(self, chain: Sequence[BaseException], key: str) -> StorageError:
+        name, code = self._name(key), _code_of(chain)
+        error = next((each for each in chain if type(each) is not FileNotFoundError), chain[0])
+        said = f"{type(error).__name__}: {words_of(error, self._url)}".rstrip(": ")
         if code == errno.EACCES:
             words = (
                 f"Access to {name} is denied ({said}).\nCheck the credentials, and their rights."
@@ -289,31 +312,25 @@ class FsspecStore(Store):
         return failure(code, words)
 
 
-def _code_of(error: BaseException) -> int:
+def _code_of(chain: Sequence[BaseException]) -> int:
     """Each client has errors of its own, and wraps them in others."""
-    outermost = error
-    for _ in range(10):
-        status = getattr(error, "status_code", None) or getattr(error, "status", None)
-        status = status or getattr(error, "code", None)
-        words = f"{type(error).__name__} {error}".lower()
-        if isinstance(error, RuntimeError) and re.search("fork-safe|shutdown", words):
+    for each in chain:
+        statuses = (getattr(each, name, None) for name in ("status_code", "status", "code"))
+        status = next((status for status in statuses if isinstance(status, int)), 0)
+        is_unusable = isinstance(each, _UNUSABLE) or status in (400, 404)
+        if isinstance(each, RuntimeError) and re.search("fork-safe|shutdown", str(each)):
             return errno.ESHUTDOWN
-        if isinstance(error, OSError) and faults.cause_of(error) in faults.NO_ROOM:
-            return error.errno or errno.ENOSPC
-        if isinstance(error, PermissionError) or status in (401, 403):
+        if isinstance(each, OSError) and faults.cause_of(each) in faults.NO_ROOM:
+            return each.errno or errno.ENOSPC
+        if isinstance(each, PermissionError) or status in (401, 403):
             return errno.EACCES
-        if re.search(r"credential|authenticat|unable to connect to account|^error_perm 530", words):
-            return errno.EACCES
-        if isinstance(error, TimeoutError):
+        if isinstance(each, TimeoutError):
             return errno.ETIMEDOUT
-        if isinstance(error, ConnectionError):
+        if status >= 408 or (isinstance(each, OSError) and each.errno and not is_unusable):
             return errno.EIO
-        if (inner := error.__cause__ or error.__context__) is None:
-            break
-        error = inner
-    unusable = FileNotFoundError, IsADirectoryError, NotADirectoryError, FileExistsError
-    is_bad = isinstance(outermost, (*unusable, NotImplementedError, ValueError, TypeError))
-    return errno.EINVAL if is_bad or status in (400, 404) else errno.EIO
+        if not isinstance(each, OSError) and not status and _LOGIN.search(repr(each)):
+            return errno.EACCES
+    return errno.EINVAL if is_unusable or isinstance(chain[0], _UNUSABLE) else errno.EIO
 
 
 def _in_time(call: Callable[[], Result], seconds: float | None = None) -> Result:

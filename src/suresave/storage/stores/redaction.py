@@ -6,11 +6,11 @@ from urllib.parse import unquote
 
 _LINKS = re.compile(r"(::(?=(?:[a-z0-9]+::)*[a-z0-9]+://))", re.IGNORECASE)
 # A password may hold "/" and "@". A port does not begin one, and "container@account" is none.
-_PASSWORD = re.compile(r"(?<=://)[^/:\[]*:(?!\d+/).*@", re.DOTALL)
+_PASSWORD = re.compile(r"(?<=://)(?<!file://)[^/:\[]*:(?!\d+[/?]).*@", re.DOTALL)
 _TOKEN = re.compile(r"(?:(?<=http://)|(?<=https://))[^/]*@", re.IGNORECASE)
 # Outside HTTP, "?" is an ordinary character of a name, unless a signature or the like follows.
 _SIGNED = re.compile(
-    r"\?(?:[^?]*&)?(?:sig|sas|[\w-]*(?:signature|token|secret|password|credential|key|keyid))=",
+    r"\?(?:[^?]*&)?(?:sig|sas|[\w-]*(?:signature|token|secret|password|credential|_key|keyid))=",
     re.IGNORECASE,
 )
 _SECRET_VARIABLE = re.compile(r"KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING")
@@ -19,6 +19,8 @@ _MOST_CHARS = 300
 
 
 def without_secrets(url: str) -> str:
+    if "://" not in url:
+        return url
     links = (_TOKEN.sub("", _PASSWORD.sub("", split_query(link)[0])) for link in _LINKS.split(url))
     return "".join(links)
 
@@ -37,17 +39,14 @@ def words_of(error: BaseException | str, url: str = "") -> str:
     """What a client or a server says, in one line. Clients quote URLs and headers as they are."""
     text = str(error).strip().partition("\n")[0]
     text = re.sub(r"[a-z][a-z0-9+]*://[^\s'\"]+", lambda found: without_secrets(found[0]), text)
-    holders = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
-    secrets = {
-        word for value in holders for word in re.findall(r"(?:^|Key=|sig=)([^;&\s]+)", value)
-    }
+    values = ";".join(value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
+    words, passwords = re.findall(r"(?:^|;|Key=|sig=)(?!\w+=[^=;])([^;&\s]+)", values), []
     for link in _LINKS.split(url):
         address, query = split_query(link)
         if login := _PASSWORD.search(address) or _TOKEN.search(address):
-            secrets.add(login[0][:-1].split(":", 1)[-1])
-        secrets.update(word for word in re.findall(r"=([^&]+)", query))
-    secrets.update([unquote(secret) for secret in secrets])
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET_CHARS or f":{secret}@" in url:
-            text = text.replace(secret, "***") if secret else text
+            passwords.append(login[0][:-1].split(":", 1)[-1])
+        words += re.findall(r"=([^&]+)", query)
+    secrets = passwords + [word for word in words if len(word) >= _SHORTEST_SECRET_CHARS]
+    for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
+        text = text.replace(secret, "***")
     return text[:_MOST_CHARS].rstrip(".")

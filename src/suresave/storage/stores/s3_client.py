@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import socket
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ import botocore.session
 from suresave.errors import StorageError
 from suresave.storage.retries import Backoff, Result
 from suresave.storage.stores.redaction import without_secrets, words_of
-from suresave.storage.stores.store import failure
+from suresave.storage.stores.store import chain_of, failure
 
 CONNECTIONS = 32
 _SILENCE_SECONDS = 10.0  # without one byte moving. The second such silence ends a request
@@ -83,20 +84,21 @@ class _BadSettings(errors.BotoCoreError):  # type: ignore[misc]
 class Refused(Exception):
     """Stands for botocore's error, whose text and chain may hold a secret."""
 
-    def __init__(self, error: Exception, *, is_repeat: bool) -> None:
+    def __init__(self, chain: list[BaseException], *, is_repeat: bool) -> None:
+        error = chain[0]
         reply = getattr(error, "response", None) or {}
         code = self.code = str(reply.get("Error", {}).get("Code", ""))
         status = self.status = int(reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
         text = (reply.get("Error", {}).get("Message") or "") if reply else str(error)
         self.is_repeat = is_repeat  # an earlier try may have had its effect
-        self.is_silence = is_silence(error)
+        self.is_silence = is_silence(chain)
         self.is_unheard = isinstance(error, errors.ConnectionError)
         if isinstance(error, _NO_CREDENTIALS):
             self.kind = "no keys"
         elif "Invalid header value" in text:  # which it quotes
             self.kind, text = "no keys", "they hold a line break"
         elif self.is_unheard or isinstance(error, _BROKEN_OFF):
-            self.kind, text = "outage", _innermost_words(error)
+            self.kind, text = "outage", _innermost_words(chain)
         elif isinstance(error, Damaged):
             self.kind = "damaged"
         elif status == 507 or "Quota" in code:
@@ -118,13 +120,14 @@ class Refused(Exception):
 def persistently(request: Request[Result], progress: Callable[[], int] = lambda: 0) -> Result:
     """Call `request` with the client until it works. Raises `Refused`, with nothing chained."""
     client, done, is_renewed, is_repeat = None, -1, False, False
+    outer = sys.exc_info()[1]
     while True:
         try:
             result = request(client := _client())
             _answered.add(client)
             return result
         except (errors.ClientError, errors.BotoCoreError) as error:
-            refused, is_repeat = Refused(error, is_repeat=is_repeat), True
+            refused, is_repeat = Refused(chain_of(error, outer), is_repeat=is_repeat), True
         if done < (done := progress()):
             backoff, silences, unheard = Backoff(_PAUSES_SECONDS), 0, 0
         silences += refused.is_silence
@@ -145,16 +148,13 @@ def once(request: Request[Result]) -> Result | None:
     return None
 
 
-def is_silence(error: BaseException | None) -> bool:
-    while error is not None and not isinstance(error, TimeoutError):
-        error = error.__context__
-    return error is not None
+def is_silence(chain: list[BaseException]) -> bool:
+    return any(isinstance(error, TimeoutError) for error in chain)
 
 
-def _innermost_words(error: BaseException) -> str:
-    while error.__context__ is not None and not isinstance(error, TimeoutError | ConnectionError):
-        error = error.__context__
-    # Only the system's own words are safe: a refused header, for one, is quoted whole.
+def _innermost_words(chain: list[BaseException]) -> str:
+    """Only the system's own words are safe. The others quote the request."""
+    error = next((e for e in chain if isinstance(e, TimeoutError | ConnectionError)), chain[-1])
     return str(error.strerror or error) if isinstance(error, OSError) else type(error).__name__
 
 

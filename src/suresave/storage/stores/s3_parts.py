@@ -22,12 +22,14 @@ from suresave.storage.background import Snapshot
 from suresave.storage.buffers import CHUNK_BYTES, Buffer
 from suresave.storage.pipeline import Contents, Payload, stream
 from suresave.storage.stores.s3_client import CONNECTIONS, is_silence
+from suresave.storage.stores.store import chain_of
 from suresave.storage.threads import Condition, try_to_start
 
 MOST_PARTS = 10_000
 _SLICE_BYTES = 512 << 10
 _SEND_BYTES = 128 << 10  # a timeout is for one such piece
 KEPT_BYTES = 48 << 20
+_CHANGED = "The data changed while it was being sent.\nLet nothing change it during a save."
 _MOST_GAPS = 1000  # a chunk of more and smaller tensors is kept whole
 
 
@@ -183,7 +185,7 @@ class Parts:
             yield
             self._connections = min(self._connections + 1, CONNECTIONS)
         except Exception as error:
-            if is_silence(error):
+            if is_silence(chain_of(error, None)):
                 self._connections = max(self._connections // 2, 1)
             raise
         finally:
@@ -220,7 +222,7 @@ class Parts:
                         view = self._refill(chunk.source, chunk.kept, buffer, start, stop)
                     crc_now = crc32(view, crc_now)
                     if stop == chunks[-1].stop and crc_now != crc:
-                        raise SourceChanged("file-locked", "The data changed while it was sent.")
+                        raise SourceChanged("file-locked", _CHANGED)
                     yield view
         except Exception as error:  # botocore would take it for a fault of the connection
             self._errors.append(error)

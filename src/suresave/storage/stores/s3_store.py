@@ -190,7 +190,7 @@ class S3Store(Store):
                         raise Damaged
                     done[number] = {"ETag": reply["ETag"], **(checksum if with_crc else {})}
 
-                persistently(request)
+                persistently(request, progress=done.__len__)
 
             parts.run(send)
 

@@ -9,7 +9,7 @@ import errno
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from suresave.errors import StorageError
 from suresave.storage import faults
@@ -97,6 +97,14 @@ class Store(ABC):
 def failure(code: int, message: str) -> StorageError:
     """With the cause and the class that a disk's error of this code has. EINVAL is bad-path."""
     return faults.as_checkpoint_error(OSError(code, message.partition("\n")[0], ""), message, None)
+
+
+def chain_of(error: BaseException, outer: BaseException | None) -> list[BaseException]:
+    """It and what led to it, short of `outer`, which the caller was handling beforehand."""
+    chain = [error]
+    while (inner := chain[-1].__cause__ or chain[-1].__context__) not in (None, outer, *chain):
+        chain.append(cast(BaseException, inner))
+    return chain
 
 
 def too_late(name: str) -> StorageError:
