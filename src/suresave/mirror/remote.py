@@ -63,7 +63,7 @@ class Remote:
 
     def try_access(self) -> None:
         """What a takeover of an empty mirror has not needed."""
-        self._read_newest(self._records())
+        self._read_newest(self._records(self._number))
         self.store.delete(self.new_aside())
 
     def heeds_conditions(self) -> bool:
@@ -82,6 +82,9 @@ class Remote:
         named = {file.name for file in self.record.files()}
         foreign = [key for key in sizes if key not in named and not key.startswith(OWN_FOLDER)]
         lost = {f.name for f in self.record.files() if not f.link and sizes.get(f.name) != f.nbytes}
+        for file in (file for file in self.record.files() if file.name in lost):
+            if (there := self.store.stat(file.name)) and there.nbytes == file.nbytes:
+                lost.remove(file.name)  # the listing was wrong
         return self.forget(lost), foreign
 
     def forget(self, names: Iterable[str]) -> list[str]:
@@ -100,7 +103,7 @@ class Remote:
 
     def confirm(self) -> None:
         """Raises `Taken` unless this is still the writer."""
-        records = self._records()
+        records = self._records(self._number)
         if not records:  # someone has emptied the mirror
             self.record = self._stored = Record()
         elif max(records) != self._number:
@@ -157,7 +160,7 @@ class Remote:
         number = self._number + 1
         self.store.put(self._key(number), plain_file_of([record.encode()]), exclusive=True)
         # The number is free too if another writer has long since used and deleted it.
-        records = self._records()
+        records = self._records(number)
         if max(records, default=number) > number:
             return False
         self._number, self.record, self._stored = number, record, record
@@ -165,9 +168,16 @@ class Remote:
             in_parallel(self.store.delete, [s.key for n, s in records.items() if n < number - 1])
         return True
 
-    def _records(self) -> dict[int, Stored]:
-        listed = ((_RECORD.fullmatch(each.key), each) for each in self.store.list(OWN_FOLDER))
-        return {int(match[1]): each for match, each in listed if match}
+    def _records(self, expected: int | None = None) -> dict[int, Stored]:
+        """A listing has no checksum, so one that brings news must come twice."""
+        before = None
+        for _ in range(READS):
+            listed = ((_RECORD.fullmatch(each.key), each) for each in self.store.list(OWN_FOLDER))
+            found = {int(match[1]): each for match, each in listed if match}
+            if found == before or max(found, default=0) == expected:
+                break
+            before = found
+        return found
 
     def _read_newest(self, records: dict[int, Stored]) -> tuple[int, Record]:
         damage = None

@@ -1,4 +1,4 @@
-"""What waits until a checkpoint is on the disk: the deletion of older ones, or an upload."""
+"""What waits until a checkpoint is on the disk: the deletion of older ones, or a link to it."""
 
 import os
 from collections.abc import Callable
