@@ -6,7 +6,8 @@ Not an executor: those refuse work at interpreter exit, and fail where no thread
 import threading
 from collections.abc import Callable
 
-from suresave.storage.threads import Condition, try_to_start
+from suresave.storage.retries import Result
+from suresave.storage.threads import Condition, Event, try_to_start
 
 
 class Workers:
@@ -91,3 +92,23 @@ def for_each_index(count: int, action: Callable[[int], None], threads: int) -> N
             action(index)
 
     Workers(work, remaining.clear, min(threads, count) - 1).run()
+
+
+def in_time(call: Callable[[], Result], seconds: float) -> Result:
+    """Raises `TimeoutError` and leaves the call behind, so it may use no buffer of the caller's."""
+    results, errors, done = list[Result](), list[BaseException](), Event()
+
+    def run() -> None:
+        try:
+            results.append(call())
+        except BaseException as error:
+            errors.append(error)
+        done.set()
+
+    if not try_to_start(threading.Thread(target=run, name="suresave", daemon=True)):
+        return call()
+    if not done.wait(seconds):
+        raise TimeoutError(f"no answer in {seconds:g} seconds")
+    if errors:
+        raise errors.pop()
+    return results[0]

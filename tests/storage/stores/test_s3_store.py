@@ -121,6 +121,32 @@ def test_a_lost_refusal_is_still_a_refusal(store, s3, proxy, data):
     assert uploads(s3, "a") == []
 
 
+def test_a_lost_reply_to_the_start_leaves_no_upload_but_anothers(store, s3, proxy):
+    def start_another(request):
+        if request.query == "uploads" and not proxy.requests[1:]:
+            other.update(s3.client.create_multipart_upload(Bucket=s3.name, Key="a"))
+            at = {name: other[name] for name in ("Bucket", "Key", "UploadId")}
+            s3.client.upload_part(**at, PartNumber=1, Body=SMALL)
+            return "lose-reply"
+        return None
+
+    other, proxy.fault = {}, start_another
+    put(store, "a", LARGE)
+    rigs.wait_until(lambda: len(uploads(s3, "a")) == 1)
+    assert uploads(s3, "a")[0]["UploadId"] == other["UploadId"]
+
+
+def test_a_garbled_reply_is_asked_for_again(store, s3, proxy):
+    def garble(response_dict, **_):
+        if response_dict["body"] and next(count) % 2 == 0:
+            response_dict["body"] = response_dict["body"].replace(b"</", b"<.", 1)
+
+    count = itertools.count()
+    s3.write("a", SMALL)
+    s3_client._client().meta.events.register("before-parse.s3", garble)
+    assert (store.stat("b"), keys(store)) == (None, ["a"])
+
+
 def test_a_store_that_refuses_our_checksum_gets_md5(store, s3, proxy):
     def refuse(params, **_):  # so that the server knows no such algorithm
         if "ChecksumAlgorithm" in params:

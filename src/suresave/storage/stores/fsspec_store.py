@@ -28,7 +28,7 @@ from suresave.storage.pipeline import (
 from suresave.storage.retries import Backoff, Result, retry
 from suresave.storage.stores.redaction import split_query, without_secrets, words_of
 from suresave.storage.stores.store import Store, Stored, chain_of, failure, too_late
-from suresave.storage.threads import Event, try_to_start
+from suresave.storage.workers import in_time
 
 # These have buckets and no folders, and show a file only when all of it has arrived.
 _OBJECT_STORES = {"abfs", "az", "gcs", "gs", "s3", "oss"}
@@ -48,6 +48,7 @@ _UNUSABLE = (
 _MOST_BLOCKS = 50_000  # Azure's limit
 _READ_BYTES = 4 << 20
 _ANSWER_SECONDS = 25.0  # clients retry for minutes by themselves
+_TIDY_SECONDS = 3
 _LONGEST_COPY_SECONDS = 600
 _PAUSES_SECONDS = (0.1, 0.5, 2.0)
 
@@ -75,7 +76,7 @@ class FsspecStore(Store):
 
     def list(self, folder: str = "") -> Iterator[Stored]:
         def find() -> dict[str, Any]:
-            _in_time(self._require_bucket)
+            in_time(self._require_bucket, _ANSWER_SECONDS)
             found = self._fs.find(self._path(folder), detail=True)
             root = self._open()[1].strip("/")
             pairs = found.items() if isinstance(found, dict) else ()  # a list, if that is a file
@@ -173,7 +174,7 @@ class FsspecStore(Store):
 
     def sweep(self, key: str) -> None:
         def sweep() -> None:
-            _in_time(self._require_bucket)
+            in_time(self._require_bucket, _ANSWER_SECONDS)
             with suppress(FileNotFoundError):
                 for path in self._fs.ls(posixpath.dirname(self._path(key)), detail=False):
                     if path.endswith(_ending_for(key)) and temporary_files.is_of_kind(path, "tmp"):
@@ -198,7 +199,7 @@ class FsspecStore(Store):
             (fs.mv if has_rename and not self._is_object_store else self._copy)(aside, path)
         finally:
             with suppress(Exception):
-                _in_time(lambda: self._remove(aside), seconds=3)
+                in_time(lambda: self._remove(aside), _TIDY_SECONDS)
 
     def _copy(self, source: str, target: str) -> None:
         self._fs.cp_file(source, target)
@@ -223,7 +224,7 @@ class FsspecStore(Store):
             self._require_bucket()
             return None
 
-        return _in_time(stat)
+        return in_time(stat, _ANSWER_SECONDS)
 
     def _require_bucket(self) -> None:
         if self._is_object_store:
@@ -331,27 +332,6 @@ def _code_of(chain: Sequence[BaseException]) -> int:
         if not isinstance(each, OSError) and not status and _LOGIN.search(repr(each)):
             return errno.EACCES
     return errno.EINVAL if is_unusable or isinstance(chain[0], _UNUSABLE) else errno.EIO
-
-
-def _in_time(call: Callable[[], Result], seconds: float | None = None) -> Result:
-    """For a request that moves no data."""
-    outcome: list[Any] = []
-    done = Event()
-
-    def run() -> None:
-        try:
-            outcome.append(call())
-        except BaseException as error:
-            outcome.append(error)
-        done.set()
-
-    if not try_to_start(threading.Thread(target=run, name="suresave", daemon=True)):
-        return call()
-    if not done.wait(seconds := seconds or _ANSWER_SECONDS):
-        raise TimeoutError(f"no answer in {seconds:g} seconds")
-    if isinstance(outcome[0], BaseException):
-        raise outcome.pop()
-    return outcome[0]  # type: ignore[no-any-return]
 
 
 def _abandon(file: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import botocore.config
 import botocore.exceptions as errors
+import botocore.parsers
 import botocore.session
 
 from suresave.errors import StorageError
@@ -32,6 +33,8 @@ _NO_CREDENTIALS = (
     errors.ConfigParseError, errors.InvalidConfigError,
 )  # fmt: skip
 _BROKEN_OFF = errors.HTTPClientError, errors.IncompleteReadError
+_GARBLED = botocore.parsers.ResponseParserError, KeyError, ValueError  # of a reply's fields
+_ERRORS = errors.ClientError, errors.BotoCoreError, *_GARBLED
 _CODES = {
     "outage": "RequestTimeout SlowDown InternalError OperationAborted IncompleteBody "
     "ConditionalRequestConflict ServiceUnavailable",
@@ -99,12 +102,16 @@ class Refused(Exception):
             self.kind, text = "no keys", "they hold a line break"
         elif self.is_unheard or isinstance(error, _BROKEN_OFF):
             self.kind, text = "outage", _innermost_words(chain)
+        elif isinstance(error, _GARBLED) and not isinstance(error, errors.BotoCoreError):
+            self.kind, text = "outage", "its reply is not that of S3"
         elif isinstance(error, Damaged):
             self.kind = "damaged"
         elif status == 507 or "Quota" in code:
             self.kind = "quota" if "Quota" in code else "full"
         elif status in (408, 429) or (status >= 500 and status != 501):
             self.kind = "outage"
+        elif code in ("400", "403", "404") and getattr(error, "operation_name", "") == "HeadObject":
+            self.kind = "unsaid"
         else:
             self.kind = _KINDS.get(code, "denied" if status in (401, 403) else "other")
         self.may_pass = self.kind in ("outage", "damaged")
@@ -112,21 +119,21 @@ class Refused(Exception):
         super().__init__(": ".join(filter(None, (code, words_of(text)))))
 
     def explained(self, name: str) -> StorageError:
-        number, words = _MESSAGES[self.kind]
+        number, words = _MESSAGES.get(self.kind, _MESSAGES["other"])
         at = once(lambda s3: without_secrets(s3.meta.endpoint_url)) if "{at}" in words else None
         return failure(number, words.format(name=name, at=at or "The store", said=self))
 
 
 def persistently(request: Request[Result], progress: Callable[[], int] = lambda: 0) -> Result:
     """Call `request` with the client until it works. Raises `Refused`, with nothing chained."""
-    client, done, is_renewed, is_repeat = None, -1, False, False
+    client, done, doubts, is_repeat = None, -1, 1, False
     outer = sys.exc_info()[1]
     while True:
         try:
             result = request(client := _client())
             _answered.add(client)
             return result
-        except (errors.ClientError, errors.BotoCoreError) as error:
+        except _ERRORS as error:
             refused, is_repeat = Refused(chain_of(error, outer), is_repeat=is_repeat), True
         if done < (done := progress()):
             backoff, silences, unheard = Backoff(_PAUSES_SECONDS), 0, 0
@@ -135,15 +142,18 @@ def persistently(request: Request[Result], progress: Callable[[], int] = lambda:
         unheard += refused.is_unheard and client not in _answered
         if refused.kind in ("bad keys", "no keys"):
             _client_for.cache_clear()  # a client reads the credentials file only once
-            if not is_renewed and (is_renewed := refused.kind == "bad keys"):
-                continue
+        if (
+            refused.kind in ("bad keys", "other") and refused.status != 412 and doubts
+        ):  # or the reply itself was damaged
+            doubts -= 1
+            continue
         if not (refused.may_pass and silences < 2 and unheard < _MOST_UNHEARD and backoff.pause()):
             raise refused
 
 
 def once(request: Request[Result]) -> Result | None:
     """For a request on which nothing depends."""
-    with suppress(errors.ClientError, errors.BotoCoreError):
+    with suppress(*_ERRORS):
         return request(_client())
     return None
 

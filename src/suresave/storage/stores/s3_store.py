@@ -3,22 +3,24 @@
 import errno
 import os
 import re
-import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import partial
 from typing import Any
 
 import botocore.exceptions
 
 from suresave.storage.buffers import CHUNK_BYTES
 from suresave.storage.pipeline import Contents, gather
+from suresave.storage.retries import Result
 from suresave.storage.stores.redaction import without_secrets
 from suresave.storage.stores.s3_client import Damaged, Refused, Request, once, persistently
 from suresave.storage.stores.s3_parts import Body, Parts, SourceChanged, part_bytes_for
 from suresave.storage.stores.store import Store, Stored, failure
-from suresave.storage.threads import try_to_start
-from suresave.storage.workers import for_each_index
+from suresave.storage.workers import for_each_index, in_time
 
 _TOKEN = "suresave-token"  # in an object's metadata: by it a writer knows its own
 _LARGEST_PART_BYTES = 5 << 30
@@ -47,16 +49,22 @@ class S3Store(Store):
 
     def list(self, folder: str = "") -> Iterator[Stored]:
         prefix = self._prefix + (folder and f"{self._checked(folder.rstrip('/'))}/")
-        page = {"Bucket": self._bucket, "Prefix": prefix}
+        page, skipped = {"Bucket": self._bucket, "Prefix": prefix}, len(self._prefix)
+
+        def next_page(s3: Any) -> Any:
+            reply = s3.list_objects_v2(**page)
+            entries = reply.get("Contents", [])
+            found = [
+                Stored(each["Key"][skipped:], each["Size"], _version(each)) for each in entries
+            ]
+            return found, reply["IsTruncated"] and reply["NextContinuationToken"]
+
         while True:
             with self._explained(folder):
-                reply = persistently(lambda s3: s3.list_objects_v2(**page))
-            for entry in reply.get("Contents", []):
-                if not entry["Key"].endswith("/"):  # a console's mark for a folder
-                    yield Stored(entry["Key"][len(self._prefix) :], entry["Size"], _version(entry))
-            if not reply.get("IsTruncated"):
+                found, page["ContinuationToken"] = persistently(next_page)
+            yield from (each for each in found if each.key[-1:] not in "/")  # no folder's mark
+            if not page["ContinuationToken"]:
                 return
-            page["ContinuationToken"] = reply["NextContinuationToken"]
 
     def read_into(self, stored: Stored, offset: int, *views: memoryview) -> None:
         at, stop = self._at(stored.key), offset + sum(map(len, views))
@@ -154,15 +162,9 @@ class S3Store(Store):
             persistently(lambda s3: s3.delete_object(**self._at(key)))
 
     def sweep(self, key: str) -> None:
-        at = self._at(key)
-        page = {"Bucket": self._bucket, "Prefix": at["Key"]}
         with self._explained(key):
-            # They come in the order of their keys, so this key's are first.
-            reply = _unless_gone(lambda s3: s3.list_multipart_uploads(**page))
-            for upload in reply.get("Uploads", []):
-                if upload["Key"] == at["Key"]:
-                    abort = at | {"UploadId": upload["UploadId"]}
-                    _unless_gone(lambda s3, abort=abort: s3.abort_multipart_upload(**abort))  # type: ignore[misc]
+            for upload_id in _uploads_to(at := self._at(key)):
+                _abort(at | {"UploadId": upload_id})
 
     def _put_whole(self, key: str, data: memoryview, condition: dict[str, str]) -> None:
         mark, body = _new_mark(), Body(len(data), lambda: iter([data]))
@@ -207,16 +209,26 @@ class S3Store(Store):
     ) -> None:
         """In parts. `send_all` is given what names the upload, and enters each part's receipt."""
         at, mark, done = self._at(key), _new_mark(), dict[int, Any]()
-        reply = persistently(lambda s3: s3.create_multipart_upload(**at, **mark, **options))
-        upload = at | {"UploadId": reply["UploadId"]}
+        tries: deque[float] = deque()
+
+        def begin(s3: Any) -> Any:
+            tries.append(time.monotonic())
+            return s3.create_multipart_upload(**at, **mark, **options)["UploadId"]
+
+        upload, twins = at | {"UploadId": persistently(begin)}, []
         try:
+            if len(tries) > 1:
+                twins = _twins_of(at, upload["UploadId"], time.monotonic() - tries[0])
             send_all(upload, done)
             parts = [{"PartNumber": number, **done[number]} for number in sorted(done)]
             end = upload | condition | {"MultipartUpload": {"Parts": parts}, "WorkBytes": nbytes}
             self._commit(key, mark, lambda s3: s3.complete_multipart_upload(**end))
         except BaseException:
-            _abort(upload)
+            _briefly(lambda: _abort(upload))
             raise
+        finally:
+            for twin in twins:
+                _briefly(partial(_abort, at | {"UploadId": twin}, only_if_empty=True))
 
     def _commit(
         self,
@@ -249,7 +261,7 @@ class S3Store(Store):
         try:
             return persistently(lambda s3: s3.head_object(**at))
         except Refused as refused:
-            if refused.may_pass or not refused.status:
+            if refused.kind != "unsaid":
                 raise
         try:  # the reply to HEAD has no body, which would say what is wrong
             persistently(lambda s3: s3.get_object(**at, Range="bytes=0-0")["Body"].close())
@@ -261,6 +273,8 @@ class S3Store(Store):
         return persistently(lambda s3: s3.head_object(**at))  # it has just come
 
     def _at(self, key: str) -> dict[str, str]:
+        if re.search("[\ud800-\udfff]", key):
+            raise failure(errno.EINVAL, f"{key!r} is not valid UTF-8.\nRename it.")
         return {"Bucket": self._bucket, "Key": self._prefix + self._checked(key)}
 
     @contextmanager
@@ -290,23 +304,39 @@ def _is_intact(reply: dict[str, Any], body: Body) -> bool:
     return bool(is_encrypted or not is_md5) or etag == body.md5.hex()
 
 
-def _unless_gone(request: Request[Any]) -> Any:
+def _uploads_to(at: dict[str, str]) -> dict[str, datetime]:
+    """When each began, by its id. They are listed in the order of their keys, so these first."""
+
+    def request(s3: Any) -> dict[str, datetime]:
+        found = s3.list_multipart_uploads(Bucket=at["Bucket"], Prefix=at["Key"]).get("Uploads", [])
+        return {each["UploadId"]: each["Initiated"] for each in found if each["Key"] == at["Key"]}
+
+    return _unless_gone(request) or {}
+
+
+def _twins_of(at: dict[str, str], upload_id: str, seconds: float) -> list[str]:
+    """The uploads that may be this one's earlier tries, whose replies were lost."""
+    with suppress(Refused, KeyError):  # writing may be all that is allowed
+        began = (uploads := _uploads_to(at)).pop(upload_id)
+        return [id for id, at in uploads.items() if 0 <= (began - at).total_seconds() < seconds + 1]
+    return []
+
+
+def _abort(upload: dict[str, str], *, only_if_empty: bool = False) -> None:
+    if not (only_if_empty and _unless_gone(lambda s3: s3.list_parts(**upload).get("Parts"))):
+        _unless_gone(lambda s3: s3.abort_multipart_upload(**upload))
+
+
+def _unless_gone(request: Request[Result]) -> Result | None:
     try:
         return persistently(request)
     except Refused as refused:
         if refused.code != "NoSuchUpload":
             raise
-    return {}
+    return None
 
 
-def _abort(upload: dict[str, str]) -> None:
-    """Neither Ctrl+C nor the error that led here waits long for it. A sweep gets what it leaves."""
-
-    def abort() -> None:
-        with suppress(Refused):
-            persistently(lambda s3: s3.abort_multipart_upload(**upload))
-
-    if try_to_start(thread := threading.Thread(target=abort, name="suresave", daemon=True)):
-        thread.join(_ABORT_SECONDS)
-    else:
-        once(lambda s3: s3.abort_multipart_upload(**upload))
+def _briefly(tidy: Callable[[], None]) -> None:
+    """Neither Ctrl+C nor an error waits long for it. A sweep gets what it leaves."""
+    with suppress(Refused, TimeoutError):
+        in_time(tidy, _ABORT_SECONDS)
