@@ -194,6 +194,7 @@ def test_each_format_loads_and_is_fetched_about_once(s3, proxy, name):
     loaded = suresave.load(f"{s3.url}/a")
     assert_same({key: loaded[key] for key in state}, state)
     assert proxy.received_bytes < 1.1 * len(data)
+    assert suresave.load(f"{s3.url}/a", "meta")["w0"].is_meta
     s3.write("a", data[:-100])
     error = failure_of(lambda: suresave.load(f"{s3.url}/a"))
     assert error.cause == ("corrupt-file" if name == "safetensors" else "truncated-file")

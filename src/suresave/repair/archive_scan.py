@@ -19,7 +19,7 @@ from suresave.formats.archive_reader import (
 )
 from suresave.formats.labels import LABEL_RECORD
 from suresave.formats.pickle_reader import Pickle, read_pickle
-from suresave.repair.checksums import crc_of, faults_in, is_intact
+from suresave.repair.checksums import crc_of, faults_in, fetch_headers, is_intact
 from suresave.repair.damage import (
     BAD_FRAME,
     CUT_SHORT,
@@ -30,9 +30,7 @@ from suresave.repair.damage import (
     Problem,
     Scan,
 )
-from suresave.storage import urls
 from suresave.storage.reading import Extent
-from suresave.storage.workers import for_each_index
 
 _CONSTANTS_NAME = "constants.pkl"
 _TORCHSCRIPT_NAME = re.compile(r"code/|constants|model\.json|extra/|tensors/")
@@ -42,7 +40,6 @@ _HOUSEKEEPING = {
 }  # fmt: skip
 _NEWEST_VERSION = 10
 _LONGEST_SETTING_BYTES = 64
-_NEARBY_BYTES = 1 << 20  # headers within it share a request
 
 
 def scan_archive(scan: Scan) -> None:
@@ -121,7 +118,7 @@ def _other_places(
 def _scan_by_directory(scan: Scan, archive: Archive) -> None:
     if archive.is_torchscript:
         scan.format = "torchscript"
-    headers = _fetch_headers(archive) if scan.reader.is_remote and not scan.is_shallow else {}
+    headers = {} if scan.is_shallow else fetch_headers(archive, archive.records.values())
     for name, record in archive.records.items():
         try:
             if scan.is_shallow and name.startswith(STORAGE_PREFIX):  # where torch would put it
@@ -154,23 +151,6 @@ def _scan_by_directory(scan: Scan, archive: Archive) -> None:
     _check_housekeeping(scan, archive)
     _check_what_follows(scan, archive)
     _remark_on_mmap(scan)
-
-
-def _fetch_headers(archive: Archive) -> dict[str, bytes]:
-    """Those of the storages, in parallel: one at a time they would take longer than the data."""
-    records = (each for each in archive.records.values() if each.name.startswith(STORAGE_PREFIX))
-    nearby = itertools.groupby(records, lambda record: record.header_offset // _NEARBY_BYTES)
-    groups, headers = [list(group) for _, group in nearby], {}
-
-    def fetch(index: int) -> None:
-        start, last = groups[index][0].header_offset, groups[index][-1].header_offset
-        view = memoryview(bytearray(last + zipspec.LOCAL.size - start))
-        archive.reader.read_blocks(start, view)
-        for record in groups[index]:
-            headers[record.name] = bytes(view[record.header_offset - start :][: zipspec.LOCAL.size])
-
-    for_each_index(len(groups), fetch, urls.CONNECTIONS)
-    return headers
 
 
 def _pickle_by_directory(scan: Scan, archive: Archive) -> Pickle:

@@ -1,6 +1,7 @@
 """Checks records against their CRCs, at the disk's speed and in flat memory."""
 
 import errno
+import itertools
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from suresave.errors import CheckpointError
 from suresave.formats import zipspec
 from suresave.formats.archive_reader import (
+    STORAGE_PREFIX,
     Archive,
     DamagedRecord,
     Record,
@@ -17,6 +19,7 @@ from suresave.formats.archive_reader import (
     blocks_of,
     check_crc,
 )
+from suresave.storage import urls
 from suresave.storage.buffers import CHUNK_BYTES, Buffer
 from suresave.storage.reading import BLOCK_BYTES, Reader, whole_blocks
 from suresave.storage.workers import for_each_index
@@ -38,9 +41,30 @@ def no_progress(label: str, nbytes: int) -> Progress:
 
 def check_records(archive: Archive, records: Iterable[Record]) -> None:
     """Raises the first fault."""
-    spans = [archive.span(record) for record in records if record.crc is not None]
+    records = [record for record in records if record.crc is not None]
+    headers = fetch_headers(archive, records)
+    spans = [Span(each, archive.data_offset(each, headers.get(each.name))) for each in records]
     for fault in faults_in(archive.reader, spans).values():
         raise fault
+
+
+def fetch_headers(archive: Archive, records: Iterable[Record]) -> dict[str, bytes]:
+    """Of the storages at a URL, where one request after another would outlast the data."""
+    if not archive.reader.is_remote:
+        return {}
+    storages = (record for record in records if record.name.startswith(STORAGE_PREFIX))
+    nearby = itertools.groupby(storages, lambda record: record.header_offset // _BULK_FROM_BYTES)
+    groups, headers = [list(group) for _, group in nearby], {}
+
+    def fetch(index: int) -> None:
+        start, last = groups[index][0].header_offset, groups[index][-1].header_offset
+        view = memoryview(bytearray(last + zipspec.LOCAL.size - start))
+        archive.reader.read_blocks(start, view)
+        for record in groups[index]:
+            headers[record.name] = bytes(view[record.header_offset - start :][: zipspec.LOCAL.size])
+
+    for_each_index(len(groups), fetch, urls.CONNECTIONS)
+    return headers
 
 
 def faults_in(

@@ -116,7 +116,7 @@ class Snapshot:
     def __init__(self, live: Contents, pool: BufferPool) -> None:
         self.nbytes = live.nbytes
         self.new_buffer = live.new_buffer
-        self.live = self._live = live
+        self.live = live
         self._pool = pool
         chunk_count = -(-live.nbytes // CHUNK_BYTES)
         self._buffers = pool.take(chunk_count)
@@ -150,13 +150,13 @@ class Snapshot:
         self.detached.set()
 
     def new_framer(self) -> Framer | None:
-        return self._live.new_framer()
+        return self.live.new_framer()
 
     def chunk(self, start: int, stop: int, scratch: Callable[[], Buffer]) -> memoryview:
         index = start // CHUNK_BYTES - self._live_count
         if index >= 0:
             return self._buffers[index].view[: stop - start]
-        chunk = self._live.chunk(start, stop, scratch)
+        chunk = self.live.chunk(start, stop, scratch)
         with self._lock:
             if self._cancelled:
                 raise CancelledError("the call that began it was interrupted")
@@ -172,4 +172,4 @@ class Snapshot:
 
     def _copy(self, index: int) -> None:
         start = (self._live_count + index) * CHUNK_BYTES
-        self._live.chunk(start, min(start + CHUNK_BYTES, self.nbytes), lambda: self._buffers[index])
+        self.live.chunk(start, min(start + CHUNK_BYTES, self.nbytes), lambda: self._buffers[index])

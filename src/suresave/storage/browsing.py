@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from suresave.errors import StorageError
 from suresave.storage import folders, stores, targets, urls
 from suresave.storage.reading import ReopeningReader
 from suresave.storage.stores.store import Store, Stored
@@ -31,15 +32,16 @@ def listed(path: str) -> Iterator[str]:
 
 def _list(url: str) -> str:
     top = stores.without_secrets(url).rstrip("/")
-    if "/" in top.partition("://")[2] and not stores.without_secrets(url).endswith("/"):
+    key = ""
+    with suppress(StorageError):  # it names a bucket, or ends in a slash
         store, key = stores.locate(url)
-        if (stored := store.stat(key)) is not None:  # which needs no permission to list
-            _files[top] = store, stored
-            return top
+    if key and (found := store.stat(key)):  # which needs no permission to list
+        _files[top] = store, found
+        return top
     store = stores.open_store(url)
     for stored in store.list():
         path, names = top, stored.key.split("/")
-        if all(names):  # else it is a console's mark for an empty folder
+        if all(names):  # no folder on a disk could hold a//b
             for name in names:
                 _folders.setdefault(path, set()).add(name)
                 path = f"{path}/{name}"

@@ -103,8 +103,9 @@ class _Writer:
             try:
                 target.store.put(target.key, self._contents)
             except StorageError as error:
-                # A store that is out of reach may have taken the commit all the same.
-                lines = [str(error), "The URL holds what it held before, or the whole new file."]
+                lines = [str(error)]
+                if error.cause == "storage-lost":  # it may have taken the commit all the same
+                    lines.append("The URL holds what it held before, or the whole new file.")
                 if self._policy.rescue_dir is not None and self._contents.hold():
                     lines.append(self._rescue(self._policy.rescue_dir))
                 error.args, error._is_rescued = ("\n".join(lines),), self._rescue_path is not None
