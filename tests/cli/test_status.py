@@ -178,14 +178,17 @@ def test_the_list_knows_what_became_of_a_mirror_many_saves_ago(runs):
     entries = [of_mirror("restored", path=name) for name in ("best.pt", "last.pt")]
     entries += [mirrored(1, 1), of_mirror("mirror-outage", 2), mirrored(3, 2), lag(3, 0)]
     entries += [of_mirror("mirror-taken", 4, host="node7")]
-    ending = [of_mirror("not-mirrored", 8, cause="file-locked"), event("ended", 9, status=1)]
+    ending = [of_mirror("not-mirrored", 8, cause="file-locked")]
+    ending += [event("ended", 9, status=1, cause="file-locked")]
     write(runs, [started(), *entries, *[saved("last.pt", 5)] * 300, *ending])
     [mirror] = report()[0]["mirrors"]
     assert [mirror] == report("120000")[0]["mirrors"] and len(mirror["restored"]) == 2
     assert (mirror["taken"], mirror["outage"]) == ({"time": 4, "host": "node7"}, None)
     shown = status()
     assert "another run on node7 has taken over" in shown and "up to date" not in shown
-    assert "exit code 1; the newest checkpoint did not reach s3://b/run" in shown
+    assert (
+        "failed: exit code 1; the newest checkpoint did not reach s3://b/run: another run" in shown
+    )
 
 
 def test_it_lists_the_recent_runs_and_every_live_one_the_newest_first(runs):

@@ -1,7 +1,7 @@
 """Words for the journal's events, from their fields alone. Any field may be missing."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Literal
 
@@ -113,6 +113,8 @@ def describe(entry: Entry, shown: Callable[[str], str] = str) -> str:
             where = f" on {entry['host']}" if entry.get("host") else ""
             return f"another run{where} has taken over {mirror}, and this one uploads no more"
         case "not-mirrored":
+            if entry.get("cause") == "file-locked":  # as after a takeover
+                cause = "another run or program was using it"
             return _because(f"the newest checkpoint did not reach {mirror}", cause)
         case "mirror-remark":
             return f"warned about {mirror}: see the run's output"
@@ -134,14 +136,15 @@ def ending(history: History) -> str:
         text += f" by {_signal(ended['signal'])}"
     elif outcome == "failed":
         refusal = history.last.get("not-restarted")
+        if any(entry.get("cause") == ended.get("cause") for entry in _not_mirrored(history)):
+            ended = ended | {"cause": ""}  # it is the mirror's, and follows
         why = _PLAIN["from-zero"] if "from-zero" in history.last else _failure(ended)
         text += f": {why}" + (f"; {describe(refusal)}" if refusal else "")
     return "; ".join([text, *unfinished_uploads(history)])
 
 
 def unfinished_uploads(history: History) -> list[str]:
-    found = (mirror.troubles.get("not-mirrored") for mirror in history.mirrors.values())
-    return [describe(entry) for entry in found if entry]
+    return list(map(describe, _not_mirrored(history)))
 
 
 def lag(mirror: MirrorState, now: float | None, shown: Callable[[str], str] = str) -> str:
@@ -177,6 +180,10 @@ def outlook(save: Entry, trend: Trend | None, now: float | None) -> str:
 
 def seconds(value: float) -> str:
     return f"{value:.2f} s" if value < 10 else f"{value:,.0f} s"
+
+
+def _not_mirrored(history: History) -> Iterator[Entry]:
+    return filter(None, (each.troubles.get("not-mirrored") for each in history.mirrors.values()))
 
 
 def _failure(entry: Entry) -> str:
