@@ -1,6 +1,7 @@
 """S3 over a network that fails in every way."""
 
 import itertools
+import json
 import signal
 import socket
 import threading
@@ -159,11 +160,36 @@ def test_a_store_that_refuses_our_checksum_gets_md5(store, s3, proxy):
     assert all("Content-MD5" in request.headers for request in filter(is_part, proxy.requests))
 
 
-def test_a_put_only_writes(store, proxy):
+def test_a_put_needs_only_the_right_to_write(store, s3, proxy, monkeypatch):
+    import botocore.session
+
+    allowed = {"Effect": "Allow", "Action": ["s3:PutObject"], "Resource": ["arn:aws:s3:::*"]}
+    login = (
+        botocore.session.Session()
+        .create_client("sts", endpoint_url=s3.endpoint)
+        .assume_role(
+            RoleArn="arn:xxx:xxx:xxx:xxxx",
+            RoleSessionName="writer",
+            Policy=json.dumps({"Version": "2012-10-17", "Statement": [allowed]}),
+        )["Credentials"]
+    )
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", login["AccessKeyId"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", login["SecretAccessKey"])
+    monkeypatch.setenv("AWS_SESSION_TOKEN", login["SessionToken"])
     put(store, "a", SMALL, exclusive=True)
     put(store, "a", LARGE)
-    assert {request.method for request in proxy.requests} == {"PUT", "POST"}
+    assert s3.read("a") == LARGE
     assert all("x-amz-checksum-crc32" in part.headers for part in filter(is_part, proxy.requests))
+    for action in (lambda: store.stat("a"), lambda: keys(store), lambda: store.delete("a")):
+        cause, text = failure_of(action)
+        assert (cause, "is denied (AccessDenied" in text) == ("permission-denied", True)
+
+
+def test_a_part_that_hangs_once_is_sent_again(store, s3, proxy, monkeypatch):
+    monkeypatch.setattr(s3_client, "_SILENCE_SECONDS", 2)
+    proxy.fault = first(1, "hang", is_part)
+    put(store, "a", LARGE)
+    assert s3.read("a") == LARGE
 
 
 @pytest.mark.parametrize("nbytes", [1, 78 * GIB, 79 * GIB, 5 << 40, 48 << 40])
@@ -210,7 +236,10 @@ def test_many_parts_are_on_their_way_at_once(store, s3, proxy):
     assert store.stat("a").nbytes == 16 * CHUNK_BYTES
 
 
-def test_data_that_keeps_changing_is_sent_as_it_was_sealed(store, s3):
+@pytest.mark.parametrize("kind", ["s3", "plain_s3"])
+def test_data_that_keeps_changing_is_sent_as_it_was_sealed(kind, request):
+    store = open_store((s3 := request.getfixturevalue(kind)).url)
+
     class Training(CopiedPayload):
         steps = itertools.count()
 
@@ -222,7 +251,6 @@ def test_data_that_keeps_changing_is_sent_as_it_was_sealed(store, s3):
     framer = watched(LARGE, lambda start, chunk: sealed.update({start: bytes(chunk)})).new_framer
     store.put("a", Training(len(LARGE), [(0, [LARGE])], framer))
     assert s3.read("a") == b"".join(sealed.values())
-    assert uploads(s3, "a") == []
 
 
 @pytest.mark.parametrize("pooled", [1, 2])

@@ -8,6 +8,7 @@ neither the size of a part nor their number costs memory.
 import base64
 import hashlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -27,9 +28,10 @@ from suresave.storage.threads import Condition, try_to_start
 
 MOST_PARTS = 10_000
 _SLICE_BYTES = 512 << 10
-_SEND_BYTES = 128 << 10  # a timeout is for one such piece
-KEPT_BYTES = 48 << 20
-_CHANGED = "The data changed while it was being sent.\nLet nothing change it during a save."
+_SLOW_PIECE_BYTES = 64 << 10
+_QUICK_SECONDS = 0.25
+_LARGER_PARTS_FROM_BYTES = 1 << 30  # fewer requests, and still two for each connection
+_KEPT_BYTES = 48 << 20
 _MOST_GAPS = 1000  # a chunk of more and smaller tensors is kept whole
 
 
@@ -52,21 +54,24 @@ class _Chunk(NamedTuple):
 class Body:
     """Bytes as botocore takes them: a file that can start again."""
 
-    def __init__(
-        self, nbytes: int, slices: Callable[[], Iterator[memoryview]], crc: int = 0
-    ) -> None:
-        self.nbytes = nbytes
-        self._crc = crc
-        self._slices = slices
-        self._md5: bytes | None = None
-        self.seek(0)
+    def __init__(self, nbytes: int, crc: int, slices: Callable[[], Iterator[memoryview]]) -> None:
+        self._nbytes, self._crc, self._slices = nbytes, crc, slices
+        self._md5 = b""
+        self._pieces = iter(list[memoryview]())
+
+    def require_unchanged(self, also: Callable[[memoryview], object] = len) -> None:
+        crc = 0
+        for view in self._slices():
+            crc = crc32(view, crc)
+            also(view)
+        if crc != self._crc:
+            words = "The data changed while it was sent.\nLet nothing change it during a save."
+            raise SourceChanged("file-locked", words)
 
     @property
     def md5(self) -> bytes:
-        if self._md5 is None:
-            digest = hashlib.md5(usedforsecurity=False)
-            for view in self._slices():
-                digest.update(view)
+        if not self._md5:
+            self.require_unchanged((digest := hashlib.md5(usedforsecurity=False)).update)
             self._md5 = digest.digest()
         return self._md5
 
@@ -76,15 +81,24 @@ class Body:
         return {"ContentMD5": base64.b64encode(self.md5).decode()}
 
     def __len__(self) -> int:
-        return self.nbytes
+        return self._nbytes
 
     def seek(self, offset: int) -> "Body":
-        cuts = ((v, at) for v in self._slices() for at in range(0, len(v), _SEND_BYTES))
-        self._pieces = (view[at : at + _SEND_BYTES] for view, at in cuts)
+        self._pieces = _pieces_of(self._slices())
         return self
 
     def read(self, nbytes: int = -1) -> memoryview | bytes:
         return next(self._pieces, b"")
+
+
+def _pieces_of(slices: Iterator[memoryview]) -> Iterator[memoryview]:
+    """A timeout is for one piece, so on a slow link they are small."""
+    step = _SLOW_PIECE_BYTES
+    for view in slices:
+        for at in range(0, len(view), _SLICE_BYTES):
+            began, stop = time.monotonic(), min(at + _SLICE_BYTES, len(view))
+            yield from (view[start : start + step] for start in range(at, stop, step))
+            step = _SLICE_BYTES if time.monotonic() - began < _QUICK_SECONDS else _SLOW_PIECE_BYTES
 
 
 class Parts:
@@ -100,13 +114,15 @@ class Parts:
         self.new_framer, self.new_buffer = contents.new_framer, contents.new_buffer
         self._contents = source = contents
         self._part_bytes = part_bytes_for(contents.nbytes)
-        if is_large := self._part_bytes > KEPT_BYTES:
+        if is_large := self._part_bytes > _KEPT_BYTES:
             refill = True
         if isinstance(contents, Snapshot) and is_large and contents.hold():
             source = contents.live
         self._source = None
         if isinstance(source, Payload) and refill and (source.refills_cheaply or is_large):
             self._source = source
+            if self.nbytes >= _LARGER_PARTS_FROM_BYTES:
+                self._part_bytes = max(self._part_bytes, 2 * CHUNK_BYTES)
         self._chunks, self._crc = list[_Chunk](), 0
         self._kept_bytes: dict[int, int] = {}  # by the number of each unfinished part
         self._buffers: list[Buffer] = []
@@ -150,7 +166,7 @@ class Parts:
 
         def has_room() -> bool:
             kept = self._kept_bytes.copy()
-            fits = sum(kept.values()) + nbytes <= KEPT_BYTES and len(kept) <= CONNECTIONS
+            fits = sum(kept.values()) + nbytes <= _KEPT_BYTES and len(kept) <= CONNECTIONS
             return fits or kept.keys() <= {number}
 
         self._await(has_room)
@@ -164,7 +180,7 @@ class Parts:
         self._crc = crc32(data, self._crc)
         if stop in (number * self._part_bytes, self.nbytes):
             chunks, crc, self._chunks, self._crc = self._chunks, self._crc, [], 0
-            body = Body(stop - chunks[0].start, partial(self._slices, chunks, crc), crc)
+            body = Body(stop - chunks[0].start, crc, partial(self._slices, chunks))
             work = partial(self._send_part, number, body, chunks)
             thread = threading.Thread(target=work, name="suresave", daemon=True)
             if not (self._has_threads and try_to_start(thread)):
@@ -206,8 +222,8 @@ class Parts:
             self._errors.append(error)
         self._changed.notify_all()
 
-    def _slices(self, chunks: list[_Chunk], crc: int) -> Iterator[memoryview]:
-        buffer, crc_now = None, 0
+    def _slices(self, chunks: list[_Chunk]) -> Iterator[memoryview]:
+        buffer = None
         try:
             for chunk in chunks:
                 for start in range(chunk.start, chunk.stop, _SLICE_BYTES):
@@ -220,9 +236,6 @@ class Parts:
                             buffer = buffer or (self._buffers.pop() if self._buffers else None)
                         buffer = buffer or chunk.source.new_buffer(_SLICE_BYTES)
                         view = self._refill(chunk.source, chunk.kept, buffer, start, stop)
-                    crc_now = crc32(view, crc_now)
-                    if stop == chunks[-1].stop and crc_now != crc:
-                        raise SourceChanged("file-locked", _CHANGED)
                     yield view
         except Exception as error:  # botocore would take it for a fault of the connection
             self._errors.append(error)

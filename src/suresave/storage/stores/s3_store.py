@@ -1,6 +1,7 @@
 """S3 and the stores that speak its protocol."""
 
 import errno
+import itertools
 import os
 import re
 import time
@@ -12,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import botocore.exceptions
+from zlib_ng.zlib_ng import crc32
 
 from suresave.storage.buffers import CHUNK_BYTES
 from suresave.storage.pipeline import Contents, gather
@@ -167,7 +169,7 @@ class S3Store(Store):
                 _abort(at | {"UploadId": upload_id})
 
     def _put_whole(self, key: str, data: memoryview, condition: dict[str, str]) -> None:
-        mark, body = _new_mark(), Body(len(data), lambda: iter([data]))
+        mark, body = _new_mark(), Body(len(data), crc32(data), lambda: iter([data]))
         put = self._at(key) | mark | body.checksum(with_crc=False)
 
         def request(s3: Any) -> None:
@@ -180,9 +182,11 @@ class S3Store(Store):
     def _put_parts(self, key: str, parts: Parts, condition: dict[str, str], with_crc: bool) -> None:
         def send_all(upload: dict[str, str], done: dict[int, Any]) -> None:
             def send(number: int, body: Body) -> None:
-                checksum = body.checksum(with_crc)
+                checksum, tries = body.checksum(with_crc), itertools.count()
 
                 def request(s3: Any) -> None:
+                    if next(tries):  # which may be why the store has refused it
+                        body.require_unchanged()
                     with parts.connection():
                         part = upload | checksum | {"PartNumber": number, "Body": body.seek(0)}
                         reply = s3.upload_part(**part)
@@ -301,7 +305,10 @@ def _is_intact(reply: dict[str, Any], body: Body) -> bool:
     """As far as the ETag tells. It is the MD5 of what has arrived, unless that is encrypted."""
     is_md5 = re.fullmatch("[0-9a-f]{32}", etag := _version(reply).lower())
     is_encrypted = reply.get("ServerSideEncryption") or reply.get("SSECustomerAlgorithm")
-    return bool(is_encrypted or not is_md5) or etag == body.md5.hex()
+    if is_md5 and not is_encrypted:
+        return etag == body.md5.hex()
+    body.require_unchanged()
+    return True
 
 
 def _uploads_to(at: dict[str, str]) -> dict[str, datetime]:
