@@ -39,7 +39,7 @@ from tests.proxy import Proxy
 State = dict[str, torch.Tensor]
 Calls = tuple[Callable[[State, str], object], Callable[[str], object]]  # save and load, by key
 BUCKET = "benchmark"
-RAW_CONNECTIONS, RAW_PART_BYTES = 16, 16 << 20
+RAW_CONNECTIONS, RAW_PART_BYTES = 32, 16 << 20
 
 
 def with_suresave() -> Calls:

@@ -272,6 +272,7 @@ def test_too_little_memory_is_named_and_little_is_enough(tmp_path):
 
     def starved():
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # else the loop would grow the heap by what is to be spare
         cap_address_space(60 * MB)
         while ctypes.CDLL(None).malloc(100 * MB):  # what earlier tests left free in the heap
             pass

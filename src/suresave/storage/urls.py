@@ -18,8 +18,8 @@ from suresave.storage.workers import for_each_index
 
 Result = TypeVar("Result")
 
-CONNECTIONS = 16
-RANGE_BYTES = 16 << 20  # at 85 MB/s a connection, it takes several times a request's latency
+CONNECTIONS = 24
+RANGE_BYTES = 8 << 20  # at 85 MB/s a connection, it takes three times a request's latency
 _MOST_TRIES = 3
 _DAMAGE = ("corrupt-file", "truncated-file", "not-a-checkpoint")
 _LEAST_WINDOW_BYTES = 64 << 10
