@@ -73,7 +73,7 @@ def main() -> None:
             harness.report("Training", times, base=plain)
             harness.report("The whole command", {n: whole_seconds[n] for n in peers}, base=plain)
             sent = statistics.median(uploads[mirrored])
-            print(f"  {sent / 1e6:,.0f} MB were sent in a run, which saved {args.saves} times")
+            print(f"  {sent / 1e6:,.0f} MB were sent in each mirrored run")
     harness.clear(top)
 
 

@@ -16,6 +16,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -77,7 +78,8 @@ class Network:
         if request.method in ("PUT", "POST"):
             return "upload"
         if request.method == "DELETE" and "/.suresave/" not in request.path:
-            return "deletion"
+            # Before its first upload, a writer only clears up after the last one.
+            return "deletion" if "upload" in list(self.kinds.values()) else "takeover"
         if request.method == "GET" and not (request.query or is_record):
             return "restore"
         return "other request"
@@ -259,6 +261,7 @@ def main() -> None:
     args = parser.parse_args()
     if not servers.is_isolated():
         parser.error("start it through .ci/stages/stores run DIR")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # else its trainer would live on
     harness.describe_machine()
     home = (args.dir / f"mirror-{args.trainer}-seed-{args.seed}").resolve()
     harness.clear(home)
