@@ -56,6 +56,13 @@ def test_a_large_exclusive_put_loses_to_one_that_overtakes_it(azure):
     assert azure.read("a") == SMALL
 
 
+@pytest.mark.parametrize("data", [SMALL, LARGE], ids=["small", "large"])
+def test_an_exclusive_put_knows_its_own_object_after_a_lost_reply(azure, data):
+    repeated = watched(data, lambda start, chunk: start or azure.write("a", data))
+    open_store(azure.url).put("a", repeated, exclusive=True)
+    assert azure.read("a") == data
+
+
 def test_a_killed_writers_file_is_not_listed_and_is_swept(azure):
     store = open_store(azure.url)
 
@@ -93,6 +100,20 @@ def test_wrong_or_no_credentials_are_denied_access(azure, monkeypatch, key):
     for action in (lambda: keys(store), lambda: store.stat("a"), lambda: put(store, "a", LARGE)):
         cause, text = failure_of(action)
         assert (cause, str(key) in text) == ("permission-denied", False)
+
+
+def test_a_signature_for_one_container_is_enough(azure, monkeypatch):
+    from azure.storage.blob import generate_container_sas
+
+    signature = generate_container_sas(
+        servers.AZURE_ACCOUNT, azure.name, servers.AZURE_KEY, permission="rwdl", expiry="2999-01-01"
+    )
+    key = f"AccountKey={servers.AZURE_KEY}"
+    change_connection(monkeypatch, azure, key, f"SharedAccessSignature={signature}")
+    store = open_store(azure.url)
+    assert (keys(store), store.stat("a")) == ([], None)
+    put(store, "a", LARGE)
+    assert (azure.keys(), azure.read("a")) == (["a"], LARGE)
 
 
 def test_a_store_that_does_not_answer_is_given_up(azure, monkeypatch):
@@ -136,6 +157,7 @@ def test_a_file_inside_an_archive_is_read(tmp_path):
 def test_the_memory_file_system_needs_no_bucket():
     put(*locate("memory://a[1].pt"), LARGE)
     assert read(*locate("memory://a[1].pt")) == LARGE
+    assert (store := open_store("memory://")).stat("a[1].pt") in store.list()
 
 
 @pytest.mark.parametrize(

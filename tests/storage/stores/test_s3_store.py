@@ -302,6 +302,8 @@ def test_a_read_goes_on_where_it_was_cut(store, s3, proxy):
     proxy.fault = first(3, "cut", lambda request: request.method == "GET")
     assert read(store, "a") == LARGE
     assert len(LARGE) <= proxy.received_bytes < 1.2 * len(LARGE)
+    connections = set(proxy.clients)
+    assert (read(store, "a"), proxy.clients <= connections) == (LARGE, True)
 
 
 def test_a_large_copy_goes_in_parts_inside_the_store(store, s3, proxy, monkeypatch):

@@ -50,10 +50,9 @@ def locate(url: str) -> tuple[Store, str]:
         address, query = split_query(f"{scheme}://{first}")
         inside, _, key = address.partition("://")[2].rpartition("/")
         folder = f"{scheme}://{inside}{query}{''.join(chain)}"
-        if not (inside or chain or scheme == "memory") or not without_secrets(address).endswith(
-            key
-        ):
-            key = ""  # that was the bucket, or a part of the password
+        is_bucket = not (inside or chain or scheme == "memory")
+        if is_bucket or not without_secrets(address).endswith(key):  # a password may hold "/"
+            key = ""
     if not key:
         raise failure(errno.EINVAL, f"{without_secrets(url)} names no file.\nAdd a file name.")
     return open_store(folder), key

@@ -7,7 +7,8 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime
 from typing import Any
 
 import fsspec
@@ -18,28 +19,19 @@ from zlib_ng.zlib_ng import crc32
 from suresave.errors import CheckpointError, StorageError
 from suresave.storage import faults, temporary_files
 from suresave.storage.buffers import CHUNK_BYTES
-from suresave.storage.pipeline import (
-    Contents,
-    OrderedSink,
-    gather,
-    is_from_contents,
-    stream,
-)
+from suresave.storage.pipeline import Contents, OrderedSink, gather, is_from_contents, stream
 from suresave.storage.retries import Backoff, Result, retry
 from suresave.storage.stores.redaction import split_query, without_secrets, words_of
-from suresave.storage.stores.store import Store, Stored, chain_of, failure, too_late
+from suresave.storage.stores.store import Store, Stored, chain_of, failure, open_object, too_late
 from suresave.storage.workers import in_time
 
 # These have buckets and no folders, and show a file only when all of it has arrived.
 _OBJECT_STORES = {"abfs", "az", "gcs", "gs", "s3", "oss"}
 _PACKAGES = {
-    "adlfs": "abfs abfss az adl",
-    "gcsfs": "gcs gs",
-    "s3fs": "s3 s3a",
-    "paramiko": "sftp ssh",
-}
-_PACKAGES |= {"aiohttp": "http https", "huggingface_hub": "hf", "smbprotocol": "smb"}
-_VERSION_FIELDS = "etag ETag generation mtime LastModified last_modified modify created".split()  # noqa: SIM905
+    "adlfs": "abfs abfss az adl", "gcsfs": "gcs gs", "s3fs": "s3 s3a", "paramiko": "sftp ssh",
+    "aiohttp": "http https", "huggingface_hub": "hf", "smbprotocol": "smb",
+}  # fmt: skip
+_VERSION_FIELDS = "etag", "ETag", "mtime", "LastModified", "last_modified", "modify", "created"
 _LOGIN = re.compile(r"credential|authenticat|^error_perm\('530", re.IGNORECASE)
 _UNUSABLE = (
     FileNotFoundError, IsADirectoryError, NotADirectoryError, FileExistsError,
@@ -115,27 +107,24 @@ class FsspecStore(Store):
         self._try(stored.key, read_that_version)
 
     def put(self, key: str, contents: Contents, *, exclusive: bool = False) -> None:
-        def look() -> None:
-            with suppress(PermissionError):  # writing may be all that is allowed
-                if self.stat(key) and exclusive:
-                    raise self._taken(key)
+        crc: int | None = None  # of what was sent
 
-        def put_whole() -> None:
-            try:
-                self._fs.pipe_file(
-                    self._path(key), data, **({"mode": "create"} if exclusive else {})
-                )
-            except FileExistsError:  # perhaps against itself, after a lost reply
-                stored = self._stat(key)
-                is_alike = stored and stored.nbytes == len(data)
-                if not (is_alike and self._fs.cat_file(self._path(key)) == data):
-                    raise self._taken(key) from None
+        def look() -> None:
+            with _unless_denied():  # it also finds out, in time, that the store does not answer
+                if self._stat(key) and exclusive:
+                    raise FileExistsError
 
         def write(path: str, mode: str = "wb") -> None:
-            block_bytes = max(CHUNK_BYTES, -(-contents.nbytes // _MOST_BLOCKS))
+            def take(chunk: memoryview) -> None:
+                nonlocal crc
+                crc = crc32(chunk, crc or 0)
+                file.write(chunk)
+
+            nonlocal crc
+            crc, block_bytes = 0, max(CHUNK_BYTES, -(-contents.nbytes // _MOST_BLOCKS))
             file = self._fs.open(path, mode, block_size=block_bytes)
             try:
-                stream(contents, OrderedSink(file.write))
+                stream(contents, OrderedSink(take))
                 file.close()
             except BaseException:
                 with suppress(Exception):
@@ -144,20 +133,33 @@ class FsspecStore(Store):
             if exclusive and mode == "wb":
                 look()
 
-        def put_large() -> None:
-            if not (exclusive and self._is_object_store):
-                return self._aside(key, write, contents.nbytes)
+        def publish() -> None:
+            nonlocal crc
             try:
-                return write(self._path(key), "xb")
-            except FileExistsError:
-                raise self._taken(key) from None
+                look()
+                if self._is_object_store and contents.nbytes <= CHUNK_BYTES:
+                    crc = crc32(data := gather(contents))
+                    mode = {"mode": "create"} if exclusive else {}
+                    self._fs.pipe_file(self._path(key), data, **mode)
+                elif self._is_object_store and exclusive:
+                    write(self._path(key), "xb")
+                else:
+                    self._aside(key, write, contents.nbytes)
+            except FileExistsError as error:  # perhaps against itself, after a lost reply
+                if not exclusive or is_from_contents(error):
+                    raise
+                if crc is None or not self._holds(key, contents.nbytes, crc):
+                    raise self._taken(key) from None
 
-        look()
-        if contents.nbytes <= CHUNK_BYTES and self._try(key, lambda: self._is_object_store):
-            data = gather(contents)
-            self._try(key, put_whole)
-        else:
-            self._try(key, put_large, contents.hold)
+        self._try(self._checked(key), publish, contents.hold)
+
+    def _holds(self, key: str, nbytes: int, crc: int) -> bool:
+        if (stored := self._stat(key)) is None or stored.nbytes != nbytes:
+            return False
+        reader, found = open_object(self, stored), 0
+        for offset in range(0, nbytes, CHUNK_BYTES):
+            found = crc32(reader.read(offset, CHUNK_BYTES), found)
+        return found == crc
 
     def copy(self, source: str, target: str) -> None:
         if (stored := self.stat(source)) is None:
@@ -167,6 +169,15 @@ class FsspecStore(Store):
             self._try(target, lambda: self._copy(self._path(source), self._path(target)))
         else:  # most of which have no way to copy
             self._copy_through_here(stored, target)
+
+    def move(self, source: str, target: str) -> None:
+        def rename() -> None:
+            self._fs.makedirs(posixpath.dirname(path := self._path(target)), exist_ok=True)
+            self._fs.mv(self._path(source), path)
+
+        if source == target or not (self.stat(source) and self._can_rename):
+            return super().move(source, target)
+        return self._try(self._checked(target), rename)
 
     def delete(self, key: str) -> None:
         if self.stat(key):
@@ -194,9 +205,7 @@ class FsspecStore(Store):
             write(aside)
             if (arrived := self._fs.size(aside)) != nbytes:
                 raise OSError(errno.EIO, f"only {arrived:,} of {nbytes:,} bytes arrived")
-            # The general `mv` is no rename, and takes [ and * for patterns.
-            has_rename = type(fs).mv is not fsspec.AbstractFileSystem.mv
-            (fs.mv if has_rename and not self._is_object_store else self._copy)(aside, path)
+            (fs.mv if self._can_rename else self._copy)(aside, path)
         finally:
             with suppress(Exception):
                 in_time(lambda: self._remove(aside), _TIDY_SECONDS)
@@ -205,7 +214,7 @@ class FsspecStore(Store):
         self._fs.cp_file(source, target)
         # Azure may go on in the background, and would give up if the source were deleted.
         backoff = Backoff([1.0] * _LONGEST_COPY_SECONDS)
-        while self._fs.size(target) != self._fs.size(source):
+        while not self._fs.size(target) and self._fs.size(source):
             if not backoff.pause():
                 raise TimeoutError("the store does not finish the copy")
 
@@ -230,12 +239,11 @@ class FsspecStore(Store):
         if self._is_object_store:
             bucket = self._open()[1].partition("/")[0]
             try:
-                self._fs.info(bucket)
+                with _unless_denied():
+                    self._fs.info(bucket)
             except FileNotFoundError:
-                words = (
-                    f"The bucket of {self.shown} does not exist.\nCreate it, or correct the URL."
-                )
-                raise failure(errno.EINVAL, words) from None
+                words = f"The bucket of {self.shown} does not exist.\nCreate it, or correct the URL"
+                raise failure(errno.EINVAL, f"{words}.") from None
 
     @property
     def _fs(self) -> Any:
@@ -247,6 +255,11 @@ class FsspecStore(Store):
     def _is_object_store(self) -> bool:
         schemes = self._open()[0].protocol
         return not _OBJECT_STORES.isdisjoint([schemes] if isinstance(schemes, str) else schemes)
+
+    @property
+    def _can_rename(self) -> bool:
+        """The general `mv` is a copy, and takes [ and * for patterns."""
+        return not self._is_object_store and type(self._fs).mv is not fsspec.AbstractFileSystem.mv
 
     def _open(self) -> tuple[Any, str]:
         opened = self._opened
@@ -278,7 +291,10 @@ class FsspecStore(Store):
                 with turn:
                     return action()
             except Exception as error:
-                if isinstance(error, CheckpointError) or is_from_contents(error):
+                if is_from_contents(error):
+                    raise
+                if isinstance(error, CheckpointError):
+                    error.__context__ = outer
                     raise
                 ours = self._explained(chain_of(error, outer), key)
             if ours.cause == "storage-lost":
@@ -334,6 +350,17 @@ def _code_of(chain: Sequence[BaseException]) -> int:
     return errno.EINVAL if is_unusable or isinstance(chain[0], _UNUSABLE) else errno.EIO
 
 
+@contextmanager
+def _unless_denied() -> Iterator[None]:
+    """For a look that credentials for just a few objects may not allow."""
+    outer = sys.exc_info()[1]
+    try:
+        yield
+    except Exception as error:
+        if _code_of(chain_of(error, outer)) != errno.EACCES:
+            raise
+
+
 def _abandon(file: Any) -> None:
     if isinstance(file, fsspec.spec.AbstractBufferedFile):
         file.closed = True  # or it uploads the rest when it is dropped
@@ -349,4 +376,5 @@ def _ending_for(key: str) -> str:
 
 def _stored(key: str, info: dict[str, Any]) -> Stored:
     version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
+    version = version.timestamp() if isinstance(version, datetime) else version  # as in a listing
     return Stored(key, info["size"], f"{info['size']}-{version}".replace('"', ""))

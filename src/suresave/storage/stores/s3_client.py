@@ -108,10 +108,10 @@ class Refused(Exception):
             self.kind = "damaged"
         elif status == 507 or "Quota" in code:
             self.kind = "quota" if "Quota" in code else "full"
-        elif status in (408, 429) or (status >= 500 and status != 501):
-            self.kind = "outage"
-        elif code in ("400", "403", "404") and getattr(error, "operation_name", "") == "HeadObject":
+        elif status in (400, 403, 404) and getattr(error, "operation_name", "") == "HeadObject":
             self.kind = "unsaid"
+        elif status in (408, 429) or (status >= 500 and status != 501) or code == "404":
+            self.kind = "outage"  # a bare number is a reply whose words were cut off
         else:
             self.kind = _KINDS.get(code, "denied" if status in (401, 403) else "other")
         self.may_pass = self.kind in ("outage", "damaged")

@@ -1,6 +1,7 @@
 """S3 and the stores that speak its protocol."""
 
 import errno
+import http.client
 import itertools
 import os
 import re
@@ -28,7 +29,7 @@ _TOKEN = "suresave-token"  # in an object's metadata: by it a writer knows its o
 _LARGEST_PART_BYTES = 5 << 30
 _COPY_PART_BYTES = 256 << 20  # one request may copy 5 GB, but is silent for all that time
 _COPY_THREADS = 8
-_READ_BYTES = 256 << 10
+_READ_BYTES = 1 << 20  # of which a broken connection leaves no count
 _ABORT_SECONDS = 3
 
 
@@ -82,13 +83,11 @@ class S3Store(Store):
                 if reply["ContentLength"] != stop - offset:
                     raise failure(errno.EIO, f"{self._name(stored.key)} does not give that range.")
                 while left:
-                    data = reply["Body"].read(min(len(left[0]), _READ_BYTES))
-                    if not data:
-                        raise botocore.exceptions.ResponseStreamingError(error="it ends early")
-                    view, offset = left.popleft(), offset + len(data)
-                    view[: len(data)] = data
-                    if len(view) > len(data):
-                        left.appendleft(view[len(data) :])
+                    count = _receive(reply["Body"], left[0][:_READ_BYTES])
+                    offset += count
+                    if rest := left.popleft()[count:]:
+                        left.appendleft(rest)
+                reply["Body"]._raw_stream.release_conn()
             finally:
                 reply["Body"].close()
 
@@ -291,6 +290,16 @@ class S3Store(Store):
             if refused.status in (412, 416) and if_unmet:
                 raise if_unmet(key) from None
             raise refused.explained(self._name(key)) from None
+
+
+def _receive(body: Any, view: memoryview) -> int:
+    """Straight from the socket. botocore's and urllib3's reads copy, and hold the GIL for it."""
+    try:
+        if count := body._raw_stream._fp.readinto(view):
+            return int(count)
+        raise ConnectionError("the reply ends early")
+    except (OSError, http.client.HTTPException) as error:
+        raise botocore.exceptions.ResponseStreamingError(error="") from error
 
 
 def _new_mark() -> dict[str, Any]:
