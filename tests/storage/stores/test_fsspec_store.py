@@ -33,7 +33,6 @@ def failure_of(action):
     while error is not None:
         text += "".join(traceback.format_exception_only(error))
         error = error.__cause__ or error.__context__
-    print(text)
     return raised.value.cause, text
 
 
@@ -102,6 +101,7 @@ def test_wrong_or_no_credentials_are_denied_access(azure, monkeypatch, key):
         assert (cause, str(key) in text) == ("permission-denied", False)
 
 
+@pytest.mark.filterwarnings("ignore:Failed to fetch container properties")
 def test_a_signature_for_one_container_is_enough(azure, monkeypatch):
     from azure.storage.blob import generate_container_sas
 
@@ -110,10 +110,10 @@ def test_a_signature_for_one_container_is_enough(azure, monkeypatch):
     )
     key = f"AccountKey={servers.AZURE_KEY}"
     change_connection(monkeypatch, azure, key, f"SharedAccessSignature={signature}")
-    store = open_store(azure.url)
+    store = open_store(f"{azure.url}/run")
     assert (keys(store), store.stat("a")) == ([], None)
     put(store, "a", LARGE)
-    assert (azure.keys(), azure.read("a")) == (["a"], LARGE)
+    assert (azure.keys(), azure.read("run/a")) == (["run/a"], LARGE)
 
 
 def test_a_store_that_does_not_answer_is_given_up(azure, monkeypatch):

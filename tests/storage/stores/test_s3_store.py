@@ -347,12 +347,13 @@ def test_a_listing_has_all_pages_and_no_marks_for_folders(store, s3):
             "permission-denied",
             "no usable cred",
         ),
+        ({"AWS_CREDENTIAL_EXPIRATION": "2020-01-01T00:00Z"}, "permission-denied", "expired"),
         ({"AWS_PROFILE": "typo"}, "permission-denied", "typo"),
         ({"AWS_SESSION_TOKEN": "hunter2\nhunter2"}, "permission-denied", "line break"),
         ({"AWS_ENDPOINT_URL": "http://me:hunter2@127.0.0.1:{port}"}, "storage-lost", "refused"),
         ({"AWS_ENDPOINT_URL": "me:hunter2@127.0.0.1"}, "bad-path", "AWS_ENDPOINT_URL"),
     ],
-    ids=["wrong", "none", "profile", "pasted", "down", "endpoint"],
+    ids=["wrong", "none", "expired", "profile", "pasted", "down", "endpoint"],
 )
 def test_each_failure_has_its_cause_and_no_secret(s3, monkeypatch, variables, cause, words):
     with socket.socket() as unheard:
@@ -362,7 +363,6 @@ def test_each_failure_has_its_cause_and_no_secret(s3, monkeypatch, variables, ca
         store = open_store(s3.url)
         for action in (lambda: store.stat("a"), lambda: put(store, "a", LARGE)):
             found, text = failure_of(action)
-            print(text.split("\n\n")[-1].split("Error: ")[-1])
             assert (found, words in text, "hunter2" in text) == (cause, True, False), text
 
 
@@ -394,6 +394,10 @@ def test_the_buckets_region_is_found(tmp_path, monkeypatch):
             action()
         s3_client._client_for.cache_clear()
         assert read(store, "a") == LARGE
+        assert (
+            bucket.client.get_bucket_location(Bucket=bucket.name)["LocationConstraint"]
+            == "eu-west-3"
+        )
 
 
 def test_a_first_put_works_while_python_exits(s3, tmp_path):

@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,6 +33,7 @@ _NO_CREDENTIALS = (
     errors.CredentialRetrievalError, errors.SSOError, errors.TokenRetrievalError,
     errors.ConfigParseError, errors.InvalidConfigError,
 )  # fmt: skip
+_EXPIRED = "Credentials were refreshed, but"  # botocore has no class for it
 _BROKEN_OFF = errors.HTTPClientError, errors.IncompleteReadError
 _GARBLED = botocore.parsers.ResponseParserError, KeyError, ValueError  # of a reply's fields
 _ERRORS = errors.ClientError, errors.BotoCoreError, *_GARBLED
@@ -74,6 +76,7 @@ _MESSAGES = {
 
 Request = Callable[[Any], Result]  # is given the client
 _answered = weakref.WeakSet[Any]()
+_making: dict[int, threading.Lock] = {}  # by process
 
 
 class Damaged(errors.BotoCoreError):  # type: ignore[misc]
@@ -96,7 +99,7 @@ class Refused(Exception):
         self.is_repeat = is_repeat  # an earlier try may have had its effect
         self.is_silence = is_silence(chain)
         self.is_unheard = isinstance(error, errors.ConnectionError)
-        if isinstance(error, _NO_CREDENTIALS):
+        if isinstance(error, _NO_CREDENTIALS) or text.startswith(_EXPIRED):
             self.kind = "no keys"
         elif "Invalid header value" in text:  # which it quotes
             self.kind, text = "no keys", "they hold a line break"
@@ -133,18 +136,19 @@ def persistently(request: Request[Result], progress: Callable[[], int] = lambda:
             result = request(client := _client())
             _answered.add(client)
             return result
-        except _ERRORS as error:
+        except (*_ERRORS, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not str(error).startswith(_EXPIRED):
+                raise
             refused, is_repeat = Refused(chain_of(error, outer), is_repeat=is_repeat), True
         if done < (done := progress()):
             backoff, silences, unheard = Backoff(_PAUSES_SECONDS), 0, 0
         silences += refused.is_silence
         # An address that has never answered is more likely wrong than down.
         unheard += refused.is_unheard and client not in _answered
-        if refused.kind in ("bad keys", "no keys"):
+        if refused.kind in ("bad keys", "no keys") and client is once(lambda current: current):
             _client_for.cache_clear()  # a client reads the credentials file only once
-        if (
-            refused.kind in ("bad keys", "other") and refused.status != 412 and doubts
-        ):  # or the reply itself was damaged
+        # New keys may do, and an unknown answer may be a damaged one.
+        if doubts and refused.kind in ("bad keys", "other") and refused.status != 412:
             doubts -= 1
             continue
         if not (refused.may_pass and silences < 2 and unheard < _MOST_UNHEARD and backoff.pause()):
@@ -153,7 +157,7 @@ def persistently(request: Request[Result], progress: Callable[[], int] = lambda:
 
 def once(request: Request[Result]) -> Result | None:
     """For a request on which nothing depends."""
-    with suppress(*_ERRORS):
+    with suppress(*_ERRORS, RuntimeError):
         return request(_client())
     return None
 
@@ -171,7 +175,8 @@ def _innermost_words(chain: list[BaseException]) -> str:
 def _client() -> Any:
     # A forked child must not share its parent's connections.
     settings = frozenset(pair for pair in os.environ.items() if pair[0].startswith("AWS_"))
-    return _client_for(os.getpid(), settings, _SILENCE_SECONDS)
+    with _making.setdefault(pid := os.getpid(), threading.Lock()):  # each would take 30 MiB
+        return _client_for(pid, settings, _SILENCE_SECONDS)
 
 
 @functools.lru_cache(maxsize=1)
