@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import pytest
 import torch
@@ -67,9 +68,26 @@ def test_loop_without_a_block_finishes_its_upload_at_exit(tmp_path, small_disk, 
         suresave.mirror.mirroring._GIVE_UP_SECONDS = 0.1
         state = {{"extra": {{"weight": torch.randn(3_000_000)}}}}
         suresave.Checkpointer("a", state, every=1, mirror={str(mirror)!r}).step(1)
+        (results := open("results.txt", "w")).write("unflushed")
     """
     result = rigs.run_python(tmp_path, source, expect=status)
     assert ("NOT mirrored" in result.stderr, len(names_in(mirror))) == (bool(status), 1 - status)
+    assert (tmp_path / "results.txt").read_text() == "unflushed"
+
+
+@rigs.posix_only
+def test_ranks_that_are_told_to_stop_wait_for_the_upload(tmp_path):
+    from tests.distributed.jobs import run_ranks
+
+    def on_each_rank(rank):
+        state = {"extra": {"weight": torch.zeros(3)}}
+        run = suresave.Checkpointer(tmp_path / "a", state, every=9, mirror=tmp_path / "m")
+        with pytest.raises(SystemExit), run:
+            signal.raise_signal(signal.SIGTERM)
+            run.step(1)
+        return names_in(tmp_path / "m")
+
+    assert run_ranks(2, on_each_rank) == [["step-00000001.pt"]] * 2
 
 
 @rigs.posix_only

@@ -15,5 +15,8 @@ def heard(monkeypatch):
 def _short_waits(monkeypatch):
     monkeypatch.setattr(syncing, "_SMALL_CHANGE_SECONDS", 0)
     monkeypatch.setattr(watching, "_GAP_SECONDS", -1)
+    monkeypatch.setattr(watching, "_REST_SECONDS", 0)
+    monkeypatch.setattr(syncing, "_REST_SECONDS", 0)
+    monkeypatch.setattr(syncing, "_BUSY_REST_SECONDS", 0)
     monkeypatch.setattr(mirroring, "_GIVE_UP_SECONDS", 0.2)
     monkeypatch.setattr(mirroring, "_POLL_SECONDS", 0.01)

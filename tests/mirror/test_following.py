@@ -1,10 +1,13 @@
 """The mirror follows local retention, and a slow link sends what matters."""
 
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
-from suresave.mirror.sources import Superseded
+from suresave.mirror import sources
+from suresave.mirror.remote import Superseded
 from tests import rigs
 from tests.mirror.machines import Machine, names_in
 
@@ -88,12 +91,26 @@ def test_trainers_limit_also_holds_for_those_of_a_lost_machine(machine, tmp_path
     assert steps_in(new.catch_up()) == [1, 4, 5]
 
 
-@pytest.mark.parametrize(("kind", "left"), [("rotated", [1, 3]), ("deleted", [3])])
-def test_only_a_known_rule_deletes_what_this_machine_never_had(machine, tmp_path, kind, left):
-    save(machine, 1, 2).catch_up()
+@pytest.mark.parametrize("rule", ["unknown", "--keep", "--keep only later", "last_checkpoint"])
+def test_only_a_known_rule_deletes_what_this_machine_never_had(machine, tmp_path, rule):
+    machine.mirror.reports._is_ruled = lambda path: rule == "--keep"
+    for step in (1, 2):
+        save(machine, step).tell("saved", path=str(machine.folder / f"ckpt_{step}.pt"), nbytes=1)
+    machine.catch_up()
     new = save(Machine(tmp_path).start(), 3)
-    new.rotate("ckpt_2.pt", kind)
-    assert steps_in(new.catch_up()) == left
+    if rule == "last_checkpoint":
+        new.write(rule, "ckpt_3.pt")
+    new.rotate("ckpt_2.pt", "deleted" if "--keep" in rule else "rotated")
+    left = [name for name in names_in(new.catch_up().url) if name != rule]
+    assert left == ["ckpt_1.pt", "ckpt_3.pt"][rule in ("--keep", "last_checkpoint") :]
+
+
+def test_folder_that_is_deleted_under_a_known_rule_deletes_nothing(machine, tmp_path):
+    for step in (1, 2, 3):
+        machine.save_trainer_folder(step)
+    machine.catch_up().rotate("checkpoint-1")
+    shutil.rmtree(machine.catch_up().folder)
+    assert steps_in(machine.catch_up("finished")) == [2, 3]
 
 
 def test_unchanged_files_are_not_sent_again(machine):
@@ -117,11 +134,13 @@ def during_the_put_of(machine, key, action):
     machine.intercept(lambda _, name, given: (name, given[0]) == ("put", key) and action())
 
 
-@rigs.posix_only
-def test_upload_finishes_although_its_file_is_rotated(machine):
+@pytest.mark.parametrize("by_links", [True, *[False] * (os.name == "posix")])
+def test_upload_finishes_although_its_file_is_rotated(machine, by_links, monkeypatch):
+    monkeypatch.setattr(sources, "_holds_by_links", lambda folder: by_links)
     during_the_put_of(machine, "ckpt_1.pt", lambda: save(machine, 2, rotating=[1]).sync.look())
     save(machine, 1).upload_one()
     assert steps_in(machine) == [1]
+    assert not list(Path(machine.mirror.reports.state).glob("*.tmp"))
 
 
 @rigs.posix_only

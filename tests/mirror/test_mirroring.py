@@ -73,6 +73,13 @@ def test_end_without_the_newest_upload_is_said(tmp_path, small_disk, heard):
     assert "ckpt_1.pt" in words_of(heard, "not-mirrored")
 
 
+def test_last_save_that_is_not_whole_fails_a_finished_run(tmp_path, heard):
+    mirror = started(tmp_path / "out", tmp_path / "mirror")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "ckpt_1.pt").write_bytes(b"PK\x03\x04")
+    assert finish(mirror).cause == "incomplete-directory"
+
+
 def test_run_that_was_taken_over_says_so_and_fails(tmp_path, heard):
     mirror = started(tmp_path / "out", tmp_path / "mirror")
     Machine(tmp_path).start()

@@ -49,6 +49,31 @@ def test_names_that_go_round(tmp_path):
     assert Machine(tmp_path).start().steps() == {"ckpt_0.pt": 6}
 
 
+def test_numbers_that_are_those_of_ranks(tmp_path):
+    mirrored(tmp_path, ("state_0.pt", 5), ("state_1.pt", 5))
+    assert Machine(tmp_path).start().names() == ["state_0.pt", "state_1.pt"]
+
+
+@pytest.mark.parametrize("text", ["iter_000{}", "/old/out/iter_000{}\n", "{}"])
+def test_pointer_turns_to_the_checkpoint_that_was_taken(tmp_path, text):
+    machine = Machine(tmp_path).start()
+    for step in (1, 2):
+        machine.save(f"iter_000{step}/model.pt", step)
+        machine.write("latest", text.format(step))
+        machine.catch_up()
+    flip_a_bit(machine.url / "iter_0002" / "model.pt")
+    assert (Machine(tmp_path).start().folder / "latest").read_text() == text.format(1)
+
+
+def test_pointer_that_was_copied_here_later_does_not_stay_behind(tmp_path):
+    machine, new = mirrored(tmp_path, *NUMBERED), Machine(tmp_path)
+    machine.write("latest", "ckpt_10.pt")
+    machine.catch_up("finished")
+    new.save("ckpt_1.pt", 1)
+    new.write("latest", "ckpt_1.pt")
+    assert (new.start().folder / "latest").read_text() == "ckpt_10.pt"
+
+
 @pytest.mark.parametrize("harm", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 10)])
 def test_damaged_checkpoint_is_passed_over_and_later_replaced(tmp_path, heard, harm):
     harm(mirrored(tmp_path, *NUMBERED).url / "ckpt_10.pt")
@@ -90,22 +115,25 @@ def test_older_file_here_is_replaced(tmp_path):
     assert (new.start().steps(), new.names()) == ({"last.pt": 5}, ["last.pt"])
 
 
-def test_file_of_an_earlier_step_that_was_written_later_is_kept(tmp_path, heard):
+@pytest.mark.parametrize("step", [0, 1])
+def test_file_of_an_earlier_step_that_was_written_later_is_kept(tmp_path, heard, step):
     mirrored(tmp_path, ("last.pt", 5))
     new = Machine(tmp_path)
-    new.save("last.pt", 1)
+    new.save("last.pt", step)
     _, moved = new.start().names()
-    assert (new.steps(), torch.load(new.folder / moved)["step"]) == ({"last.pt": 5}, 1)
+    assert (new.steps(), torch.load(new.folder / moved)["step"]) == ({"last.pt": 5}, step)
     assert moved in words_of(heard, "mirror-remark")
 
 
-def test_newer_file_without_a_counter_stays(tmp_path):
+def test_newer_file_without_a_counter_stays_and_so_does_the_mirrors(tmp_path):
     old = Machine(tmp_path).start()
     old.write("model.pt", lambda file: torch.save(torch.zeros(9), file))
     old.catch_up()
     new = Machine(tmp_path)
     new.write("model.pt", lambda file: torch.save(torch.ones(9), file))
     assert torch.load(new.start().folder / "model.pt").eq(1).all()
+    held = sorted(new.catch_up().url.glob("model.pt*"))
+    assert [torch.load(path)[0].item() for path in held] == [1, 0]
 
 
 def test_what_the_user_has_deleted_here_does_not_come_back(tmp_path):

@@ -207,14 +207,16 @@ class Checkpointer:
             has_ended_well = False
             raise
         finally:
-            self._signals.uninstall()
-            self._lockstep.leave(linger=is_normal or self._is_stopping)
-            self._is_open = False
             try:
-                if self._mirror is not None:
+                self._lockstep.leave(linger=is_normal or self._is_stopping)
+                if self._mirror is not None:  # a request to stop still waits for it
                     self._mirror.finish(is_normal=has_ended_well)
+                    if has_ended_well and self._signals.stop_signal:
+                        self._signals.request.exit(self._signals.stop_signal)
             finally:
+                self._signals.uninstall()
                 self._folder.close()
+                self._is_open = False
 
     def _open(self) -> None:
         if self._is_open:
@@ -437,6 +439,11 @@ class Checkpointer:
             saved = saved if self._step else "no step was trained, and "
             words = f"{signal.Signals(number).name}: {saved}the run ends here."
             events.warning("stopped", words, signal=int(number), step=self._step)
+        if (mirror := self._mirror) is not None:
+            with suppress(CheckpointError):  # torchrun ends rank 0 as soon as another has left
+                self._lockstep.all_decide(
+                    "finish the upload", lambda: None, lambda _: mirror.finish(is_normal=False)
+                )
         self._signals.request.exit(number)
 
     def _end_with(self, error: BaseException) -> None:

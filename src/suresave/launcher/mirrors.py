@@ -2,12 +2,12 @@
 
 import os
 import re
-import signal
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import TYPE_CHECKING
 
+from suresave import events
 from suresave.errors import CheckpointError
 from suresave.launcher.restarts import Ending
 from suresave.mirror import following, scanning
@@ -30,7 +30,7 @@ class Mirrors:
         except CheckpointError as error:
             raise ValueError(str(error)) from None
         for one, other in combinations(self._mirrors, 2):
-            if overlap(one.place, other.place):
+            if overlap(one.shown, other.shown):
                 raise ValueError(f"{one.shown} and {other.shown} overlap. Give each its own URL.")
 
     def start(self, run: Run, supervisor: "Supervisor") -> None:
@@ -48,22 +48,24 @@ class Mirrors:
 
     def after_attempt(self, ending: Ending) -> None:
         for mirror in self._mirrors:
-            mirror.after_attempt(_phase(mirror, ending))
+            mirror.after_attempt(_phase(ending))
 
     def finish(self, ending: Ending, supervisor: "Supervisor") -> Ending:
         """A request to stop that has come already hurries it, and another ends it."""
         hurry, is_waiting = bool(ending.stop_signal or supervisor.stop_signal), True
 
         def pause(seconds: float) -> bool:
-            nonlocal is_waiting
-            was_asked = bool(supervisor.stop_signal) or hurry
-            is_waiting = is_waiting and not (supervisor.is_asked_anew(seconds) and was_asked)
+            nonlocal hurry, is_waiting
+            if is_waiting and supervisor.is_asked_anew(seconds):
+                hurry, is_waiting = True, not hurry
+                if is_waiting:
+                    words = "The newest upload is finished first. Another signal gives it up."
+                    events.info("mirror-progress", words)
+                    for mirror in self._mirrors:
+                        mirror.hurry()
             return is_waiting
 
-        errors = [
-            mirror.finish(_phase(mirror, ending), pause, is_hurried=hurry)
-            for mirror in self._mirrors
-        ]
+        errors = [each.finish(_phase(ending), pause, is_hurried=hurry) for each in self._mirrors]
         error = next(filter(None, errors), None)
         return ending if error is None or ending.status else Ending.of_cause(error.cause)
 
@@ -76,10 +78,8 @@ class Mirrors:
             run.restored(paths, top, [scanning.path_of(folder, name) for name in best])
 
 
-def _phase(mirror: Mirror, ending: Ending) -> Phase:
-    has_waited = os.name == "posix" and ending.stop_signal in (signal.SIGTERM, signal.SIGUSR1)
-    is_whole = (has_waited or not ending.status) and not mirror.reports.saving()
-    return "finished" if is_whole else "cut"
+def _phase(ending: Ending) -> Phase:
+    return "cut" if ending.status or ending.stop_signal else "finished"
 
 
 def _split(option: str) -> tuple[str, str]:

@@ -67,15 +67,17 @@ class Backlog:
             if marks and marks & {local.name, *local.files, *read_name(local.name).step}
         ]
 
-    def take(self, queue: Queue, *, takes_turns: bool) -> Ready | None:
+    def take(self, queue: Queue, *, takes_turns: bool) -> list[Ready]:
         """With turns, a link that is always busy still comes to those that are kept for good."""
         kept = [*queue.lasting, *queue.unrotated]
         first = kept if takes_turns and self._was_newest else []
         taken = next(iter([*first, *queue.newest, *kept, *queue.others]), None)
         self._was_newest, self.is_spare_work = taken in queue.newest, taken in queue.others
-        if taken is not None:
-            self._tried[taken.local.series] = time.monotonic()
-        return taken
+        batch = [] if taken is None else [taken]
+        if taken in queue.newest and not scanning.marks_its_end(batch[0].local):
+            batch = [each for each in queue.newest if not scanning.marks_its_end(each.local)]
+        self._tried |= {each.local.series: time.monotonic() for each in batch}
+        return batch
 
     def note_saved(self, ready: Ready) -> None:
         self._saved[ready.local.series].append((ready.local.mtime_ns, ready.time))

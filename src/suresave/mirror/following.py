@@ -1,7 +1,6 @@
 """Which of a mirror's checkpoints matter most, and which may go. It does no I/O."""
 
 import posixpath
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,8 +12,6 @@ from suresave.mirror.scanning import Local
 from suresave.policy import retention
 from suresave.policy.retention import Best, Every
 
-# Hugging Face's libraries keep the last few of these and the best, and no others.
-_BY_COUNT = re.compile(r"(.*/)?checkpoint[-_]\d+/(trainer_state\.json|random_states_0\.pkl)")
 _SLACK_SECONDS = 2
 
 
@@ -54,36 +51,55 @@ def has_rotated(news: News) -> set[str]:
     return {series_of(name) for name in news.rotated}
 
 
-def after_retention(record: Record, here: Sequence[Local], news: News) -> Record:
-    """Without what local retention has let go, as far as its successors are in the mirror."""
-    names = {name for local in here for name in local.files}
-    counts = Counter(local.series for local in here)
-    best = best_of(record.checkpoints) | {file.points_to for file in record.small_files}
-    # Retention cannot see those that an earlier machine saved, so only known rules stand in for it.
-    unwanted = {
-        c.path for each in _with_rules(record.checkpoints) for c in retention.surplus(*each)
-    }
-    by_count, rotating = set(map(series_of, news.by_count)), has_rotated(news)
-    kept: dict[str, Entry] = {}
-    for series, entries in by_series(record.checkpoints).items():
-        doomed, staying = list[Entry](), dict[str, Entry]()
-        for entry in entries:
-            gone = [file for file in entry.files if file.name not in names]
-            rotated = [file for file in gone if is_rotated(file, news)]
-            is_counted = series in by_count or any(_BY_COUNT.fullmatch(f.name) for f in entry.files)
-            is_outrun = series in rotating and is_counted and not (entry.is_kept or entry.label)
-            if gone == entry.files and entry.name in unwanted:
-                continue
-            if entry is entries[-1] or entry.name in best:
-                staying[entry.name] = entry
-            elif gone == entry.files and (rotated == gone or is_outrun):
-                doomed.append(entry)
-            else:
-                staying[entry.name] = _without(entry, rotated)
-        # On a slow link they stand in for those that are here, and have yet to go up.
-        lacking = counts[series] - sum(e.files[0].name in names for e in staying.values())
-        kept |= staying | {e.name: e for e in doomed[max(len(doomed) - lacking, 0) :]}
-    return replace(record, checkpoints=[kept[e.name] for e in record.checkpoints if e.name in kept])
+class Follower:
+    """Follows local retention, and never a deletion of the user's."""
+
+    def __init__(self, news: News) -> None:
+        self._news = news
+        self._here: set[str] = set()
+        self._seen: set[str] = set()
+        self._counts = Counter[str]()  # by series: how many retention keeps
+        self._rotations: dict[str, float] = {}
+
+    def note(self, here: Sequence[Local]) -> None:
+        self._here = {name for local in here for name in local.files}
+        self._seen |= self._here
+        counts, rotated = Counter(local.series for local in here), self._news.rotated
+        for name, _ in rotated.items() - self._rotations.items():
+            self._counts.pop(series_of(name), None)
+        self._counts, self._rotations = self._counts | counts, dict(rotated)
+
+    def after_retention(self, record: Record) -> Record:
+        """Without what it has let go, as far as the successors are in the mirror."""
+        entries, pointers = record.checkpoints, record.small_files
+        best = best_of(entries) | {file.points_to for file in pointers}
+        unwanted = {c.path for each in _with_rules(entries) for c in retention.surplus(*each)}
+        # mmengine and fvcore keep the last few of the series that this file names.
+        named = {f.points_to for f in pointers if posixpath.basename(f.name) == "last_checkpoint"}
+        rotating, kept = has_rotated(self._news), dict[str, Entry]()
+        for series, members in by_series(entries).items():
+            doomed, staying = list[Entry](), dict[str, Entry]()
+            is_counted = any(entry.name in named for entry in members)
+            for entry in members:
+                gone = [file for file in entry.files if file.name not in self._here]
+                rotated = [file for file in gone if is_rotated(file, self._news)]
+                # Retention cannot see what an earlier machine saved. Known rules stand in for it.
+                is_unseen = self._seen.isdisjoint(file.name for file in entry.files)
+                has_rule = (entry.is_counted or is_counted) and not (entry.is_kept or entry.label)
+                if gone == entry.files and entry.name in unwanted:
+                    continue
+                if entry is members[-1] or entry.name in best:
+                    staying[entry.name] = entry
+                elif rotated == entry.files or (is_unseen and has_rule and series in rotating):
+                    doomed.append(entry)
+                else:
+                    staying[entry.name] = _without(entry, rotated)
+            # On a slow link they stand in for those that are here, and have yet to go up.
+            lacking = self._counts[series] - sum(
+                entry.files[0].name in self._here for entry in staying.values()
+            )
+            kept |= staying | {e.name: e for e in doomed[max(len(doomed) - lacking, 0) :]}
+        return replace(record, checkpoints=[kept[e.name] for e in entries if e.name in kept])
 
 
 def _without(entry: Entry, gone: list[File]) -> Entry:

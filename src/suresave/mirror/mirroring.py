@@ -12,12 +12,11 @@ from suresave.errors import SUMMARIES, CheckpointError, StorageError, in_context
 from suresave.mirror import reports
 from suresave.mirror.election import Election
 from suresave.mirror.record import Entry
-from suresave.mirror.remote import Remote, Taken
+from suresave.mirror.remote import Remote, Superseded, Taken
 from suresave.mirror.restoring import Restorer
-from suresave.mirror.sources import Superseded
 from suresave.mirror.syncing import Sync
 from suresave.mirror.watching import Phase
-from suresave.storage import fault_messages, folders, stores
+from suresave.storage import fault_messages, folders, stores, temporary_files
 from suresave.storage.stores.folder_store import FolderStore
 from suresave.storage.threads import Condition
 
@@ -30,6 +29,7 @@ _STALL_SECONDS = 900  # at the end, for which one may show no progress
 _LONGEST_PAUSE_SECONDS = 30  # between attempts
 _PROGRESS_SECONDS = 10
 _POLL_SECONDS, _IDLE_LOOK_SECONDS = 0.1, 2
+_CUT = "Not all of that save seems to be there."
 _LOOKS_SHARE = 0.05  # of the time, in a large folder
 
 
@@ -37,14 +37,15 @@ class Mirror:
     def __init__(self, folder: str, url: str | os.PathLike[str]) -> None:
         """It asks nothing of the store yet."""
         self._store = store = stores.open_store(url)
+        if isinstance(store, FolderStore):  # `status` is asked from other folders
+            store.shown = store.path.removeprefix("\\\\?\\")
         self.shown, folder = store.shown, os.path.realpath(folder).removeprefix("\\\\?\\")
         if os.path.exists(folder) and not os.path.isdir(folder):
             raise StorageError("bad-path", f"Cannot mirror {folder}: it is not a folder.")
-        self.place = store.path if isinstance(store, FolderStore) else store.shown.rstrip("/")
-        if overlap(self.place, folder):
+        if overlap(self.shown, folder):
             words = f"Cannot mirror {folder} to {store.shown}: one lies inside the other."
             raise StorageError("bad-path", f"{words}\nChoose a folder on another disk.")
-        self.reports = reports.Reports(folder, reports.state_folder(folder, self.place))
+        self.reports = reports.Reports(folder, reports.state_folder(folder, self.shown))
         self.restored: list[Entry] = []
         self.disk = ""
         self._about = {"mirror": store.shown, "folder": folder}
@@ -100,8 +101,7 @@ class Mirror:
     def after_attempt(self, phase: Phase) -> None:
         """The trainer has ended."""
         if self._sync is not None:
-            self._sync.look(phase)
-            self._changed.notify_all()
+            self._look(self._sync, phase)
         self.reports.forget_saving()
 
     def finish(self, phase: Phase, pause: Pause, *, is_hurried: bool) -> CheckpointError | None:
@@ -109,10 +109,11 @@ class Mirror:
 
         Returns what it has said, if one could not be finished.
         """
-        self._is_hurried = is_hurried
-        if self._sync is not None:
-            self._sync.is_ending, self._sync.is_hurried = True, is_hurried
+        if is_hurried:
+            self.hurry()
         self.after_attempt(phase)
+        if self._sync is not None:
+            self._sync.is_ending = True
         self._ending = phase
         self._changed.notify_all()
         try:
@@ -121,6 +122,11 @@ class Mirror:
             self._conclude(CheckpointError("unclassified", "The wait for it was interrupted."))
             raise
         return self._conclude(why)
+
+    def hurry(self) -> None:
+        self._is_hurried = True
+        if self._sync is not None:
+            self._sync.is_hurried = True
 
     def close(self, *, wait: bool = False) -> None:
         """Its threads end by themselves."""
@@ -141,6 +147,7 @@ class Mirror:
                 if self._election.stand():
                     self._asked_at = time.monotonic()
                     self.reports.forget_saving(on_all_hosts=True)
+                    temporary_files.sweep(state)
                     self._take_over(is_first=True)
 
     def _take_over(self, *, is_first: bool) -> None:
@@ -175,13 +182,16 @@ class Mirror:
             is_busy = sync.watcher.is_expecting or sync.sources or self.reports.has_news()
             if is_busy or began - looked_at > _IDLE_LOOK_SECONDS:
                 cpu_before = time.thread_time()
-                try:
-                    sync.look()
-                except Exception as error:
-                    self._remark(f"Could not look at {self.reports.folder}: {error!r}.", "look")
+                self._look(sync, "running")
                 looked_at, rest = began, (time.thread_time() - cpu_before) / _LOOKS_SHARE
                 rest = min(rest, _LONGEST_PAUSE_SECONDS)
-                self._changed.notify_all()
+
+    def _look(self, sync: Sync, phase: Phase) -> None:
+        try:
+            sync.look(phase)
+        except Exception as error:
+            self._remark(f"Could not look at {self.reports.folder}: {error!r}.", "look")
+        self._changed.notify_all()
 
     def _keep_uploading(self) -> None:
         failures = 0
@@ -275,27 +285,32 @@ class Mirror:
         folder, names = self.reports.folder, [self.reports.folder]
         if sync is not None:
             sync.is_hurried = False
-            names = [each.local.name for part in sync.queue() for each in part]
-            self._tell_what_is_left_out(sync, names if why is None else [])
-        if why is None or not names:
-            if why is not None and not isinstance(why, Taken):
+            names, cut = (
+                [each.local.name for part in sync.queue() for each in part],
+                sync.incomplete(),
+            )
+            if cut and why is None and self._ending == "finished" and not self._is_hurried:
+                why, names, cut = CheckpointError("incomplete-directory", _CUT), cut, []
+            for left, reason in (
+                (names if why is None else [], "After a stop, older ones are left out."),
+                (cut, _CUT),
+                (list(sync.watcher.listing.left_out), "Only checkpoints and small files are."),
+            ):
+                if left:
+                    self._remark(f"Not mirrored: {phrasing.listing(left)}. {reason}")
+        if sync is not None and (why is None or not names):
+            if why is None:
+                events.info("mirror-progress", f"{self.shown} holds {sync.summary()}.")
+            elif not isinstance(why, Taken):
                 self._remark(f"The checkpoints are in {self.shown}, but it is not tidied.\n{why}")
             return None
+        assert why is not None
         message = (
             f"NOT mirrored to {self.shown}: {phrasing.printable(phrasing.listing(names))}.\n{why}\n"
             f"Copy {folder} away before this machine goes."
         )
         events.error("not-mirrored", message, cause=why.cause, **self._about)
         return CheckpointError(why.cause, message)
-
-    def _tell_what_is_left_out(self, sync: Sync, skipped: list[str]) -> None:
-        for names, why in (
-            (skipped, "older ones are left out when a run is stopped"),
-            (sync.incomplete(), "not all files of that save seem to be there"),
-            (list(sync.watcher.listing.left_out), "only checkpoints and small files are"),
-        ):
-            if names:
-                self._remark(f"Not mirrored, as {why}: {phrasing.listing(names)}.")
 
     def _remark(self, words: str, once: str = "") -> None:
         text = "\n".join(map(phrasing.printable, words.split("\n")))

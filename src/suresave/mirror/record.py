@@ -45,6 +45,8 @@ class Entry:
     step: int = 0
     best: list[str] = field(default_factory=list)  # the base names of what it calls the best
     is_kept: bool = False  # it has outlived a later one
+    is_counted: bool = False  # its retention keeps the last few and the best, and no others
+    is_reused: bool = False  # its name has held an earlier one
     label: str = ""  # a Checkpointer's
 
     @property
@@ -116,7 +118,8 @@ def decode(data: bytes) -> Record:
         ]
         small_files = [_build(File, file) for file in body.get("small_files", ())]
         record = _build(Record, body | {"checkpoints": entries, "small_files": small_files})
-        names = [*record.unsettled, *(entry.name for entry in entries if entry.order)]
+        sorted(entries, key=lambda entry: entry.order)  # which needs a file, and a sound label
+        names = [*record.unsettled, *(entry.name for entry in entries)]
         names += [n for f in record.files() for n in (f.name, *filter(None, (f.aside, f.link)))]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise BadFileError("corrupt-file", "Its record is damaged.") from None

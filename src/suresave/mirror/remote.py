@@ -33,6 +33,10 @@ class Taken(StorageError):
     host = ""
 
 
+class Superseded(Exception):
+    """What an upload began with has changed or gone, or it has been called off."""
+
+
 def in_parallel(action: Callable[[_Item], object], items: Sequence[_Item]) -> None:
     """For requests that are small, and mostly wait."""
 
@@ -46,8 +50,11 @@ class Remote:
     def __init__(self, store: Store, disk: str) -> None:
         self.store = store
         self.record = Record()
+        self.refused: dict[str, Exception] = {}  # names that the store cannot have
+        self.was_this_disks = False  # before the takeover
         self._own = Record(os.urandom(8).hex(), socket.gethostname(), disk)
         self._number = 0
+        self._newest: Stored | None = None  # the record of that number
         self._stored = self.record  # the last that was committed
 
     def take_over(self, *, only_from_own_disk: bool = False) -> None:
@@ -58,6 +65,7 @@ class Remote:
                 if only_from_own_disk and found.disk not in ("", self._own.disk):
                     raise self._taken(found)
                 if self._write(found):
+                    self.was_this_disks = found.disk == self._own.disk
                     return
         raise self._taken(Record())
 
@@ -105,33 +113,47 @@ class Remote:
         """Raises `Taken` unless this is still the writer."""
         records = self._records(self._number)
         if not records:  # someone has emptied the mirror
-            self.record = self._stored = Record()
-        elif max(records) != self._number:
+            if self._stored.writer:
+                self.record = self._stored = Record()
+        elif records[max(records)] != self._newest:
             self._number, found = self._read_newest(records)
             if found.writer != self._own.writer:
-                self._number = -1
                 raise self._taken(found)
-            self.record = self._stored = found  # of a commit that only seemed to fail
+            self._newest = records[max(records)]
+            if found != self._stored:  # of a commit that only seemed to fail
+                self.record = self._stored = found
 
     def commit(self, record: Record) -> None:
-        """`record` must follow from `self.record`, as it was after `confirm`."""
+        """`record` follows from `self.record`."""
+        before = self.record
+        self.confirm()
         with suppress(KeyTaken):
-            if self._write(record):
+            if self.record is before and self._write(record):
                 return
         self.confirm()
-        raise StorageError("storage-lost", f"A record in {self.store.shown} was written late.")
+        raise Superseded
 
     def settle(self, *, sweep: bool = False) -> None:
         """Do what the record allows: give files their names, and delete what it names no more."""
-        record, store = self.record, self.store
-        moving = [file for file in record.files() if file.aside]
+        store, refused = self.store, []
+        moving = [file for file in self.record.files() if file.aside]
         if sweep:
-            self.sweep({*record.unsettled, *(file.name for file in moving)})
+            self.sweep({*self.record.unsettled, *(file.name for file in moving)})
         for file in moving:
-            with suppress(PathNotFoundError):  # it has been moved
+            try:
                 store.move(file.aside, file.name)
+            except PathNotFoundError:  # it has been moved
+                pass
+            except StorageError as error:
+                if error.cause != "bad-path":
+                    raise
+                self.refused[file.name] = error
+                refused.append(file)
+        self.forget(file.name for file in refused)
+        record = self.record
         named = {file.name for file in record.files() if not file.link}
-        in_parallel(store.delete, [key for key in record.unsettled if key not in named])
+        unused = [*record.unsettled, *(file.aside for file in refused)]
+        in_parallel(store.delete, [key for key in unused if key not in named])
 
         def placed(files: list[File]) -> list[File]:
             return [replace(file, aside="") if file.aside else file for file in files]
@@ -163,7 +185,8 @@ class Remote:
         records = self._records(number)
         if max(records, default=number) > number:
             return False
-        self._number, self.record, self._stored = number, record, record
+        self._number, self._newest = number, records.get(number)
+        self.record = self._stored = record
         with suppress(CheckpointError):  # the one before stays, in case this one gets damaged
             in_parallel(self.store.delete, [s.key for n, s in records.items() if n < number - 1])
         return True

@@ -9,8 +9,10 @@ import hashlib
 import json
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from suresave import events, phrasing
 from suresave.storage import folders
@@ -21,14 +23,14 @@ _NOTEWORTHY_BYTES = 1_000_000
 
 
 def state_folder(folder: str, url: str) -> str:
-    """Where it can be, beside `folder`: trainers refuse an output folder that is not empty."""
+    """Where it can be, beside `folder`: trainers clear their folder, or refuse one with files."""
     parent, name = os.path.split(folder)
     tag = hashlib.sha256(os.fsencode(f"{name}\0{url}")).hexdigest()[:12]
     beside, inside = (os.path.join(home, f".suresave.mirror-{tag}") for home in (parent, folder))
-    if os.path.isdir(beside) or not os.path.isdir(folder):
-        return beside
-    is_fixed = os.path.ismount(folder) or not os.access(parent, os.W_OK)
-    return inside if is_fixed or folders.names_in(folder) else beside
+    if found := next(filter(os.path.isdir, (beside, inside)), None):
+        return found
+    is_fixed = os.path.ismount(folder) or not os.access(parent, os.W_OK) or folder == os.getcwd()
+    return inside if is_fixed and os.path.isdir(folder) else beside
 
 
 @dataclass
@@ -36,15 +38,19 @@ class News:
     """By name in the mirrored folder."""
 
     rotated: dict[str, float] = field(default_factory=dict)  # and when
-    by_count: set[str] = field(default_factory=set)  # those of them that `--keep` has deleted
-    with_weights: set[str] = field(default_factory=set)
+    counted: set[str] = field(default_factory=set)  # saved under a rule of `--keep`
+    checkpoints: set[str] = field(default_factory=set)  # by what was saved, whatever the name
+    large: set[str] = field(default_factory=set)
     best: list[str | int] = field(default_factory=list)  # or by step
     failures: int = 0
 
 
 class Reports:
-    def __init__(self, folder: str, state: str) -> None:
-        """`folder` is a real path."""
+    def __init__(
+        self, folder: str, state: str, is_ruled: Callable[[str], bool] = lambda path: False
+    ) -> None:
+        """`folder` is a real path, and `is_ruled` says whether `--keep` matches one."""
+        self._is_ruled = is_ruled
         self.folder = folder
         self.state = state
         self.news = News()
@@ -63,24 +69,31 @@ class Reports:
             return
         details = event.details
         name = self.name_of(details.get("source") or details.get("path") or os.sep)
-        if name is not None or event.kind == "failed":
+        if name is None and event.kind != "failed":
+            return
+        line: dict[str, object] = {"kind": event.kind, "time": event.time, "name": name}
+        if event.kind == "saved":
             best = [self.name_of(b) if isinstance(b, str) else b for b in details.get("best", ())]
-            line = [event.kind, event.time, name, bool(details.get("has_weights")), best]
-            with suppress(OSError), open(os.path.join(self.state, _REPORTS), "ab") as file:
-                file.write(f"\n{json.dumps(line)}\n".encode())
+            line |= {"best": best, "is_large": details["nbytes"] >= _NOTEWORTHY_BYTES}
+            line |= {"is_checkpoint": _is_checkpoint(details)}
+        if event.kind in ("saved", "renamed"):
+            paths = [details["path"], *(file["path"] for file in details.get("files", ()))]
+            line |= {"counted": self.name_of(paths[0]) if any(map(self._is_ruled, paths)) else None}
+        with suppress(OSError), open(os.path.join(self.state, _REPORTS), "ab") as file:
+            file.write(f"\n{json.dumps(line)}\n".encode())
 
     def tell_saving(self, path: str | None) -> None:
         """None when this process has no save under way, and "" for one whose path is unknown."""
         marker = os.path.join(self.state, f"{_own_markers()}{os.getpid()}")
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             if path is None:
                 os.unlink(marker)
-            else:
+            elif (name := path and self.name_of(os.path.abspath(path))) is not None:
                 with open(marker, "wb") as file:
-                    file.write(os.fsencode(path))
+                    file.write(os.fsencode(name))
 
     def saving(self) -> list[str]:
-        """The paths of the saves that are under way, or whose processes have died in them."""
+        """The names of the saves that are under way, or whose processes have died in them."""
         found = []
         for name in folders.names_in(self.state):
             if name.startswith(_SAVING):
@@ -110,15 +123,16 @@ class Reports:
         self._read_bytes += len(data)
         for line in filter(None, data.split(b"\n")):
             with suppress(ValueError):  # a full disk has cut it short
-                kind, time, name, has_weights, best = json.loads(line)
-                if kind == "failed":
+                told = json.loads(line)
+                news.counted.update(filter(None, [told.get("counted")]))
+                if told["kind"] == "failed":
                     news.failures += 1
-                elif kind == "saved":
-                    news.best = list(filter(None, best)) or news.best
-                    news.with_weights.update([name] if has_weights else ())
+                elif told["kind"] == "saved":
+                    news.best = list(filter(None, told["best"])) or news.best
+                    news.checkpoints.update([told["name"]] if told["is_checkpoint"] else ())
+                    news.large.update([told["name"]] if told["is_large"] else ())
                 else:
-                    news.rotated[name] = time
-                    news.by_count.update([name] if kind == "deleted" else ())
+                    news.rotated[told["name"]] = told["time"]
         return bool(data)
 
     def disk(self) -> str:
@@ -130,6 +144,12 @@ class Reports:
         with open(path, "w") as file:
             file.write(new := os.urandom(8).hex())
         return new
+
+
+def _is_checkpoint(save: dict[str, Any]) -> bool:
+    """A ZIP or a pickle is reported only if it was taken for one."""
+    has_state = any(file["traits"]["has_optimizer"] for file in save.get("files", ()))
+    return bool(save.get("has_weights") or has_state or save["path"].endswith((".zip", ".pkl")))
 
 
 def warn_if_outside(mirrored: list[Reports], event: events.Event) -> None:

@@ -4,21 +4,24 @@ import os
 import posixpath
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from suresave import events, phrasing
 from suresave.errors import BadFileError, CheckpointError
 from suresave.formats.checkpoint import Checkpoint
 from suresave.formats.names import read_name
-from suresave.mirror import following, scanning
-from suresave.mirror.record import Entry, File
-from suresave.mirror.remote import READS, Remote, in_parallel
+from suresave.mirror import following, pointers, scanning
+from suresave.mirror.record import Entry, File, series_of
+from suresave.mirror.remote import READS, Remote, Superseded, in_parallel
 from suresave.mirror.reports import Reports
 from suresave.mirror.scanning import Local, path_of
-from suresave.mirror.sources import Hashed, Superseded, sha256_of
+from suresave.mirror.sources import Hashed, sha256_of
+from suresave.mirror.watching import known_names
 from suresave.repair import resume_choice
 from suresave.storage import fault_messages, folders, temporary_files
 from suresave.storage.atomic_file import AtomicFile
 from suresave.storage.os import system
+from suresave.storage.pipeline import plain_file_of
 from suresave.storage.reading import Extent, open_reader
 from suresave.storage.stores import open_object
 from suresave.storage.targets import PathTarget
@@ -45,7 +48,8 @@ class Restorer:
         """`had_checkpoints` says that some have been passed over already."""
         record, folder = self._remote.record, self._folder
         if record.checkpoints or had_checkpoints:
-            found = scanning.scan(folder, {entry.name for entry in record.checkpoints}).checkpoints
+            known = {name for entry in record.checkpoints for name in known_names(entry)}
+            found = scanning.scan(folder, known).checkpoints
             self._here = [local for local in found if scanning.looks_whole(folder, local)]
             if record.checkpoints:
                 self._restore_if_ahead()
@@ -69,40 +73,60 @@ class Restorer:
         for name in sorted(ahead):
             self._restore_newest(all_series[name])
         record = self._remote.record
-        best = following.best_of(record.checkpoints) | {f.points_to for f in record.small_files}
+        wanted = following.best_of(record.checkpoints) | {f.points_to for f in record.small_files}
         for entry in record.checkpoints:
-            if entry.name in best and not os.path.lexists(path_of(folder, entry.name)):
+            if entry.name in wanted and not os.path.lexists(path_of(folder, entry.name)):
                 self._restore(entry)
         self._restore_small_files()
         os.unlink(self._mark)
+        if self._remote.was_this_disks and self._here and self.restored:
+            self._remark(
+                "To go back to an earlier checkpoint, delete the later ones in the mirror too."
+            )
 
     def _is_ahead(self, entry: Entry) -> bool:
         own = [local for local in self._here if local.series == entry.series]
+        same = [local for local in own if any(file.name in local.files for file in entry.files)]
         by_name = sorted(own, key=lambda local: read_name(local.name).step)
-        for local in {each.name: each for each in (*own[-1:], *by_name[-1:])}.values():
+        for local in {each.name: each for each in (*own[-1:], *by_name[-1:], *same)}.values():
             described = scanning.describe(self._folder, local)
-            if local.files.keys().isdisjoint(file.name for file in entry.files):
-                if described.order >= entry.order:
+            if local not in same:
+                if described.order >= entry.order and not entry.is_reused:
                     return False
-            elif described.step and entry.step and described.step != entry.step:
+            elif entry.step and described.step != entry.step:
                 if described.step > entry.step:
                     return False
             else:  # a restore that was cut short has left some files as they were
                 differing = [file for file in entry.files if not self._has(file)]
-                if not differing or any(self._is_newer_here(file) for file in differing):
+                if newer := [file for file in differing if self._is_newer_here(file)]:
+                    self._spare(entry, newer)
+                if newer or not differing:
                     return False
         return True
 
+    def _spare(self, entry: Entry, files: list[File]) -> None:
+        """Only the clock speaks for the local ones, which may be another run's."""
+        remote = self._remote
+        if not remote.was_this_disks and entry in remote.record.checkpoints:
+            spared = [replace(f, is_foreign=True) if f in files else f for f in entry.files]
+            entries = [
+                replace(e, files=spared) if e == entry else e for e in remote.record.checkpoints
+            ]
+            remote.record = replace(remote.record, checkpoints=entries)
+            self._remark(f"{files[0].name} is not restored, as the one here was written later.")
+
     def _restore_newest(self, series: list[Entry]) -> None:
         """And earlier ones, up to one that a resume would take."""
-        latest = max(series, key=lambda entry: entry.mtime_ns)  # names may go round
         for entry in reversed(series):
             if entry is not series[-1] and not self._is_ahead(entry):
                 break
             if self._restore(entry) and (entry is series[0] or self._is_usable(entry)):
                 break
-        if latest is not series[-1] and not os.path.lexists(path_of(self._folder, latest.name)):
-            self._restore(latest)
+        # Numbers that come again are those of ranks, or go round.
+        for entry in series:
+            is_alike = entry.is_reused or (entry.step == series[-1].step and not entry.label)
+            if is_alike and not os.path.lexists(path_of(self._folder, entry.name)):
+                self._restore(entry)
 
     def _is_usable(self, entry: Entry) -> bool:
         path = path_of(self._folder, entry.name)
@@ -115,7 +139,7 @@ class Restorer:
     def _restore(self, entry: Entry) -> bool:
         if entry not in self._remote.record.checkpoints:  # it has been found damaged
             return False
-        began, shown = time.monotonic(), self._remote.store.shown
+        began, shown = time.monotonic(), self._about["mirror"]
         path, files = (
             path_of(self._folder, entry.name),
             [f for f in entry.files if not self._has(f)],
@@ -124,8 +148,9 @@ class Restorer:
             self._fetch(files, entry.name)
         except _Damaged as damage:
             self._remote.forget(damage.args)
-            words = f"Passing over {entry.name} in {shown}: {damage.args[0]} is damaged there."
-            events.warning("mirror-remark", phrasing.printable(words), **self._about)
+            self._remark(
+                f"Passing over {entry.name} in {shown}: {damage.args[0]} is damaged there."
+            )
             return False
         self.restored.append(entry)
         nbytes, seconds = sum(file.nbytes for file in files), time.monotonic() - began
@@ -143,24 +168,37 @@ class Restorer:
 
     def _restore_small_files(self) -> None:
         def restore(file: File) -> None:
-            path = path_of(self._folder, file.name)
-            if file.points_to and not os.path.lexists(path_of(self._folder, file.points_to)):
-                return
+            path, target = path_of(self._folder, file.name), file.points_to
+            if target and not os.path.lexists(path_of(self._folder, target)):  # it was passed over
+                series = following.by_series(self.restored).get(series_of(target))
+                if series is None:
+                    return
+                target = series[-1].name
+            is_of_restored = any(entry.name == target for entry in self.restored)
             if file.link:
-                self._link(file, path)
-            elif not (self._has(file) or self._is_newer_here(file)):
+                self._link(replace(file, link=file.link.replace(file.points_to, target, 1)), path)
+            elif not self._has(file) and (is_of_restored or not self._is_newer_here(file)):
                 try:
                     self._fetch([file], file.name)
                 except _Damaged:
                     damaged.append(file.name)
+                    return
+            if target != file.points_to and not file.link:
+                with open(path, "rb") as old:
+                    data = pointers.turned(old.read(), file.points_to, target)
+                with AtomicFile(PathTarget(path, path)) as new:
+                    new.reserve(len(data))
+                    new.write(plain_file_of([data]))
 
         damaged: list[str] = []
         in_parallel(restore, self._remote.record.small_files)
         if damaged:
             self._remote.forget(damaged)
-            names = phrasing.printable(phrasing.listing(damaged))
-            words = f"Not restored, as damaged in {self._remote.store.shown}: {names}."
-            events.warning("mirror-remark", words, **self._about)
+            names = phrasing.listing(damaged)
+            self._remark(f"Not restored, as damaged in {self._about['mirror']}: {names}.")
+
+    def _remark(self, words: str) -> None:
+        events.warning("mirror-remark", phrasing.printable(words), **self._about)
 
     def _link(self, file: File, path: str) -> None:
         target = self._inside(file.link)
@@ -172,8 +210,7 @@ class Restorer:
                 os.symlink(os.path.relpath(target, home), new, os.path.isdir(target))
                 os.replace(new, path)
             except OSError as error:
-                words = f"The link {path} to {target} is not restored: {error.strerror}."
-                events.warning("mirror-remark", phrasing.printable(words), **self._about)
+                self._remark(f"The link {path} to {target} is not restored: {error.strerror}.")
 
     def _fetch(self, files: list[File], name: str) -> None:
         """None takes its place before all are verified. `name` is that of their checkpoint."""
@@ -207,8 +244,9 @@ class Restorer:
             folders.create(os.path.dirname(path))
             if self._is_newer_here(file):
                 os.rename(path, aside := f"{path}.moved-{os.urandom(3).hex()}")
-                words = f"{path} was of an earlier step, but written later. It is now {aside}."
-                events.warning("mirror-remark", phrasing.printable(words), **self._about)
+                self._remark(
+                    f"{path} was of an earlier step, but written later. It is now {aside}."
+                )
             os.replace(source, path)
             system.flush_folder(os.path.dirname(path))
 

@@ -28,11 +28,16 @@ _MOST_SMALL_FILES, _MOST_SMALL_BYTES = 200, 32 << 20
 _BYPRODUCT = re.compile(
     r"\.(log|out|err|html|png|jpe?g|gif|webp|pdf|wav|flac|mp[34]|lock|pyc|ipynb|sh)$|^events\.out\."
 )
-_OTHERS_FOLDERS = ("wandb", "__pycache__", "site-packages", "node_modules")
+_SECRET = re.compile(r"\.(pem|key|env)$|credential|secret|account|password|token(?!iz|s)")
+_OTHERS_FOLDERS = ("__pycache__", "site-packages", "node_modules")
 # Beside these, the folders without weights are parts of the model too.
 _INDEXES = ("model_index.json", "modules.json")
-_LIBRARY_FILE = re.compile(r"random_states_\d+\.pkl|trainer_state\.json|.*\.distcp")
-_POINTER = re.compile(r"latest|last_checkpoint")
+_LIBRARY_FILE = re.compile(
+    r"(random_states|custom_checkpoint)_\d+\.pkl|(optimizer|scheduler|sampler)(_\d+)?\.bin"
+    r"|trainer_state\.json|.*\.distcp|\.metadata"
+)
+# Hugging Face's libraries keep the last few of these and the best, and no others.
+_BY_COUNT = re.compile(r"(.*/)?checkpoint[-_]\d+/(trainer_state\.json|random_states_0\.pkl)")
 
 
 class Stamp(NamedTuple):
@@ -80,9 +85,9 @@ def path_of(folder: str, name: str) -> str:
     return os.path.join(folder, *name.split("/"))
 
 
-def scan(folder: str, known: Container[str] = ()) -> Listing:
+def scan(folder: str, known: Container[str], ignored: Container[tuple[str, Stamp]] = ()) -> Listing:
     """`known` are files that are checkpoints whatever their names. It reads next to nothing."""
-    scanner = _Scanner(folder, known)
+    scanner = _Scanner(folder, known, ignored)
     scanner.visit("")
     listing, total, small = scanner.listing, 0, scanner.listing.small_files
     # Pointers are the smallest.
@@ -95,10 +100,13 @@ def scan(folder: str, known: Container[str] = ()) -> Listing:
 
 
 class _Scanner:
-    def __init__(self, folder: str, known: Container[str]) -> None:
+    def __init__(
+        self, folder: str, known: Container[str], ignored: Container[tuple[str, Stamp]]
+    ) -> None:
         self.listing = Listing()
         self._folder = folder
         self._known = known
+        self._ignored = ignored
 
     def visit(self, home: str, *, is_of_a_model: bool = False) -> None:
         listing, found_before = self.listing, len(self.listing.checkpoints)
@@ -108,7 +116,10 @@ class _Scanner:
             path, base = path_of(self._folder, name), posixpath.basename(name)
             if base[0] == "." or base in _OTHERS_FOLDERS or self._is_failed_save(path):
                 continue
-            if is_folder_of_a_step(base) or candidates.is_one_checkpoint(path):
+            # A bare number may as well be a seed, or a job's.
+            if (is_folder_of_a_step(base) and not base.isdigit()) or candidates.is_one_checkpoint(
+                path
+            ):
                 inside = dict(self._all_in(name))
                 if any(self._is_checkpoint(file) or _is_a_librarys(file) for file in inside):
                     listing.checkpoints.append(Local(name, inside, is_folder=True))
@@ -119,7 +130,10 @@ class _Scanner:
         if is_of_a_model or len(listing.checkpoints) > found_before:
             listing.links |= links
             for name, stamp in rest.items():
-                if stamp.nbytes <= SMALL_BYTES and not name.endswith(".py"):
+                is_private = name.endswith(".py") or _SECRET.search(
+                    posixpath.basename(name).lower()
+                )
+                if stamp.nbytes <= SMALL_BYTES and not is_private:
                     listing.small_files[name] = stamp
 
     def _group(self, files: dict[str, Stamp]) -> dict[str, Stamp]:
@@ -130,10 +144,13 @@ class _Scanner:
         for name, stamp in files.items():
             base = posixpath.basename(name)
             is_hidden = base[0] == "." and base != ".metadata"
-            if is_hidden or _BYPRODUCT.search(base.lower()) or recognition.is_temporary(base):
+            is_passing = recognition.is_temporary(base) and name not in self._known
+            if is_hidden or is_passing or (name, stamp) in self._ignored:
                 continue
             is_torchs = recognition.has_own_suffix(base) and not weight_files.holds_weights(base)
-            if is_a_librarys and not is_torchs and not _POINTER.fullmatch(base):
+            # Its small files go as any others do, as one may be a log that never rests.
+            is_large = stamp.nbytes > SMALL_BYTES and not base.endswith((".txt", ".jsonl", ".csv"))
+            if is_a_librarys and not is_torchs and (is_large or _is_a_librarys(name)):
                 groups[()][name] = stamp
             elif self._is_checkpoint(name) and ("." in base or stamp.nbytes > POINTER_BYTES):
                 read = read_name(base)
@@ -148,9 +165,9 @@ class _Scanner:
                 groups[step][name] = rest.pop(name)
         for key, members in groups.items():
             main = min(members, key=self._lesser)
-            self.listing.checkpoints.append(
-                Local(main, members, False, key == (), is_a_librarys and key == ())
-            )
+            is_fixed = key == ()
+            local = Local(main, members, False, is_fixed, is_fixed and is_a_librarys)
+            self.listing.checkpoints.append(local)
         return rest
 
     def _lesser(self, name: str) -> tuple[bool, bool, bool, str]:
@@ -182,7 +199,9 @@ class _Scanner:
         with suppress(OSError), os.scandir(path_of(self._folder, home)) as entries:
             for entry in entries:
                 name = posixpath.join(home, entry.name)
-                if entry.name.startswith(temporary_files.PREFIX) or not is_plain(name):
+                is_ours = entry.name.startswith(temporary_files.PREFIX)
+                is_byproduct = _BYPRODUCT.search(entry.name.lower()) and not entry.is_dir()
+                if is_ours or is_byproduct or not is_plain(name):
                     continue
                 with suppress(OSError):
                     if entry.is_symlink() and (real := os.path.realpath(entry)).startswith(top):
@@ -225,8 +244,18 @@ def looks_whole(folder: str, local: Local) -> bool:
             with shard_scan.open_folder(each) as sharded:
                 if sharded.problems or sharded.unreadable:
                     return False
-    paths = (path_of(folder, name) for name in local.files)
-    return False not in map(recognition.is_whole, filter(recognition.is_named_as_checkpoint, paths))
+    return not cut_files(folder, local)
+
+
+def cut_files(folder: str, local: Local) -> list[str]:
+    """One without a suffix may be an empty marker."""
+    return [
+        name
+        for name in local.files
+        if "." in posixpath.basename(name)
+        and recognition.is_named_as_checkpoint(path := path_of(folder, name))
+        and recognition.is_whole(path) is False
+    ]
 
 
 def describe(folder: str, local: Local) -> Entry:
@@ -244,7 +273,8 @@ def describe(folder: str, local: Local) -> Entry:
             state = layouts.Folder(path, frozenset()).read("trainer_state.json")
             best = [json.loads(state or b"{}").get("best_model_checkpoint")]
     names = [re.split(r"[/\\]", each)[-1] for each in best if each and isinstance(each, str)]
-    return Entry(local.name, files, local.is_fixed_group, step, names)
+    is_counted = any(map(_BY_COUNT.fullmatch, local.files))
+    return Entry(local.name, files, local.is_fixed_group, step, names, is_counted=is_counted)
 
 
 def _label_of(path: str) -> labels.Label | None:

@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from suresave.mirror.remote import Superseded
+from suresave.mirror.reports import Reports
 from suresave.mirror.scanning import Local, Stamp, path_of
-from suresave.storage import volumes
+from suresave.storage import temporary_files, volumes
 from suresave.storage.buffers import Buffer
 from suresave.storage.pipeline import Payload, stream
 from suresave.storage.reading import Extent, Reader, open_reader
@@ -18,35 +20,37 @@ _SAMPLES, _SAMPLE_BYTES = 8, 4096
 _live: "weakref.WeakSet[Sources]" = weakref.WeakSet()
 
 
-class Superseded(Exception):
-    """A file has changed or gone, or the upload has been called off."""
-
-
 class Sources:
-    def __init__(self, folder: str, local: Local) -> None:
+    def __init__(self, reports: Reports, local: Local) -> None:
         self.local = local
         self.sent_bytes = 0
-        self._folder = folder
+        self._folder, self._state = reports.folder, reports.state
         self._lock = threading.Lock()
         self._stack = ExitStack()
         self._held: dict[str, Reader] = {}
+        self._links: dict[str, str] = {}
         self._is_closed = False
         _live.add(self)
 
     def hold(self) -> None:
-        # There an open file would keep the trainer from replacing it, or from deleting its folder.
-        if os.name == "nt" or volumes.kind_of(self._folder).startswith(("nfs", "cifs", "smb")):
-            return
         files = self.local.files
         for name in sorted(files, key=lambda name: -files[name].nbytes)[:_MOST_HELD]:
             with self._lock:
-                self._held[name] = self._open(name, self._stack)
+                if not _holds_by_links(self._folder):
+                    self._held[name] = self._open(name, self._stack)
+                elif not self._is_closed:
+                    with suppress(OSError):  # it is then read under its own name
+                        link = temporary_files.new_path(self._state)
+                        os.link(path_of(self._folder, name), link)
+                        self._links[name] = link
 
     def close(self) -> None:
         """From any thread. Whoever reads next gets `Superseded`."""
         with self._lock:
             self._is_closed, self._held = True, {}
             self._stack.close()
+            while self._links:
+                temporary_files.discard(self._links.popitem()[1])
 
     def is_in_place(self) -> bool:
         with suppress(OSError):
@@ -58,7 +62,11 @@ class Sources:
         """The room that only this upload still takes."""
         with self._lock, suppress(OSError):
             statuses = [os.fstat(reader.file.fileno()) for reader in self._held.values()]
-            return sum(status.st_size for status in statuses if not status.st_nlink)
+            linked = [os.stat(link) for link in self._links.values()]
+            deleted = [s for s in statuses if not s.st_nlink] + [
+                s for s in linked if s.st_nlink < 2
+            ]
+            return sum(status.st_size for status in deleted)
         return 0
 
     def read_into(self, name: str, offset: int, view: memoryview) -> None:
@@ -77,12 +85,18 @@ class Sources:
         if self._is_closed:
             raise Superseded
         try:
-            reader = stack.enter_context(open_reader(path_of(self._folder, name), direct=False))
+            path = self._links.get(name) or path_of(self._folder, name)
+            reader = stack.enter_context(open_reader(path, direct=False))
         except (FileNotFoundError, NotADirectoryError):
             raise Superseded from None
         if Stamp.of(os.fstat(reader.file.fileno()))[:2] != self.local.files[name][:2]:
             raise Superseded
         return reader
+
+
+def _holds_by_links(folder: str) -> bool:
+    """There an open file keeps the trainer from replacing it, or from deleting its folder."""
+    return os.name == "nt" or volumes.kind_of(folder).startswith(("nfs", "cifs", "smb"))
 
 
 class _SourceReader(Reader):
@@ -148,7 +162,7 @@ def sample_of(extent: Extent) -> str:
 def _close_in_child() -> None:
     """A DataLoader's worker would keep a deleted checkpoint's room for as long as it runs."""
     for sources in list(_live):
-        sources._lock = threading.Lock()
+        sources._lock, sources._links = threading.Lock(), {}
         sources.close()
 
 

@@ -2,18 +2,16 @@
 
 import hashlib
 import os
-import posixpath
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from suresave.errors import PathNotFoundError
-from suresave.mirror import following
+from suresave.errors import PathNotFoundError, StorageError
+from suresave.mirror import following, pointers
 from suresave.mirror.record import Entry, File, Record
 from suresave.mirror.remote import Remote, in_parallel
 from suresave.mirror.reports import News
-from suresave.mirror.scanning import POINTER_BYTES, SMALL_BYTES, Local, Stamp
+from suresave.mirror.scanning import SMALL_BYTES, Local, Stamp
 from suresave.mirror.sources import Hashed, Sources, sample_of, sha256_of
 from suresave.mirror.watching import SmallFiles
 from suresave.storage.pipeline import plain_file_of
@@ -85,76 +83,73 @@ class Uploader:
         _in_turn(put, [name for name in names if name in planned], files)
         return [done[name] for name in sorted(files, key=lambda name: files[name].mtime_ns)]
 
-    def with_checkpoint(self, entry: Entry, local: Local, news: News) -> list[Entry]:
-        """It takes the place of those with which it shares a file."""
-        entries, kept = [], list[File]()
-        for other in self._remote.record.checkpoints:
-            if other.name != entry.name and local.files.keys().isdisjoint(
-                f.name for f in other.files
-            ):
-                entries.append(other)
-            elif not (local.is_folder or local.is_a_librarys):  # the user may have deleted one
-                missing = (file for file in other.files if file.name not in local.files)
-                kept += [file for file in missing if not following.is_rotated(file, news)]
-        return [*entries, replace(entry, files=[*kept, *entry.files])]
-
     def small_files(
         self, small: SmallFiles, entries: Sequence[Entry], here: Sequence[Local]
     ) -> list[File]:
         """What the record is to say of them. Those with an `aside` are still to be sent."""
         remote, mirrored = self._remote, {entry.name for entry in entries}
-        named = {posixpath.basename(n): n for n in (*(each.name for each in here), *mirrored)}
+        checkpoints = [*mirrored, *(each.name for each in here)]
         files = {file.name: file for file in remote.record.small_files}
         new = []
         for name, target in small.links.items():
-            around = (n for n in named.values() if f"{target}/".startswith(f"{n}/"))
+            around = (each for each in checkpoints if f"{target}/".startswith(f"{each}/"))
             new.append(File(name, link=target, points_to=next(around, "")))
         for name, (stamp, data) in small.contents.items():
-            text = os.fsdecode(data.strip()) if len(data) <= POINTER_BYTES else ""
-            points_to = named.get(re.split(r"[/\\]", text.rstrip("/"))[-1], "")
-            if (old := files.get(name)) is None or (old.nbytes, old.mtime_ns) != stamp[:2]:
-                sha256 = hashlib.sha256(data).hexdigest()
-                file = File(name, len(data), stamp.mtime_ns, sha256, points_to=points_to)
-                if old is None or old.sha256 != sha256:
-                    new.append(replace(file, aside=remote.new_aside()))
+            old = files.get(name)
+            if name in remote.refused or (old and (old.nbytes, old.mtime_ns) == stamp[:2]):
+                continue
+            if (sha256 := hashlib.sha256(data).hexdigest()) != (old and old.sha256):
+                file = File(name, len(data), stamp.mtime_ns, sha256, aside=remote.new_aside())
+                new.append(replace(file, points_to=pointers.target(name, data, checkpoints)))
         files |= {f.name: f for f in new if not f.points_to or f.points_to in mirrored}
         in_checkpoints = {file.name for entry in entries for file in entry.files}
         wanted = (file for file in files.values() if file.name not in in_checkpoints)
         return sorted(wanted, key=lambda file: (bool(file.points_to), file.name))
 
-    def commit(self, wanted: Record, small: SmallFiles, local: Local | None) -> None:
+    def commit(self, wanted: Record, small: SmallFiles, made_from: dict[str, Stamp]) -> None:
         remote = self._remote
         known = {file.name: file for file in remote.record.files()}
-        placed = {}
+        placed: dict[str, File | None] = {}
 
         def put(file: File) -> None:
             data = small.contents[file.name][1]
-            if adopted := self._adopt_or_make_way(file, Extent.of(data), known.get(file.name)):
-                placed[file.name] = adopted
-            else:  # the next writer deletes one that no record names
-                remote.store.put(file.aside, plain_file_of([data]))
+            try:
+                if adopted := self._adopt_or_make_way(file, Extent.of(data), known.get(file.name)):
+                    placed[file.name] = adopted
+                else:  # the next writer deletes one that no record names
+                    remote.store.put(file.aside, plain_file_of([data]))
+            except (StorageError, UnicodeError) as error:  # its name must not hold up a checkpoint
+                if isinstance(error, StorageError) and error.cause != "bad-path":
+                    raise
+                remote.confirm()  # which raises if it is the bucket that has gone
+                remote.refused[file.name], placed[file.name] = error, known.get(file.name)
 
         in_parallel(put, [file for file in wanted.small_files if file.aside])
-        wanted = replace(wanted, small_files=[placed.get(f.name, f) for f in wanted.small_files])
+        small_files = filter(None, (placed.get(file.name, file) for file in wanted.small_files))
+        wanted = replace(wanted, small_files=list(small_files))
         used = {key for f in wanted.files() if not f.link for key in (f.name, f.aside)}
         old = [file.name for file in known.values() if not (file.link or file.is_foreign)]
         unused = sorted({*remote.record.unsettled, *old} - used)
-        remote.confirm()
         # Also an upload that has succeeded may have had a false start, if a reply was lost.
         large = {file.aside or file.name for file in wanted.files() if file.nbytes > SMALL_BYTES}
-        remote.sweep(key for key in remote.record.unsettled if key in large or key not in used)
+        if begun := [key for key in remote.record.unsettled if key in large or key not in used]:
+            remote.confirm()
+            remote.sweep(begun)
         remote.commit(replace(wanted, unsettled=unused))
         self._made_from = {n: s for n, s in self._made_from.items() if n in used}
-        self._made_from |= local.files if local else {}
+        self._made_from |= made_from
         self._sent = {}
         remote.settle()
+        for name, error in remote.refused.copy().items():
+            if name in made_from:
+                raise remote.refused.pop(name)
+            self._remark(f"{name} is not mirrored.\n{error}", f"refused {name}")
 
     def _announce(self, keys: list[str]) -> None:
         """So that a later writer can sweep them. What an earlier attempt has left makes way."""
         remote = self._remote
         left = set(remote.record.unsettled)
         if keys:
-            remote.confirm()
             remote.commit(replace(remote.record, unsettled=sorted({*left, *keys})))
         sent = {file.aside or file.name for file in self._sent.values()}
         remote.sweep(left - sent)
@@ -194,9 +189,27 @@ class Uploader:
         aside = f"{file.name}.moved-{os.urandom(3).hex()}"
         # One that the record names stays until the commit.
         (store.move if known is None or known.link else store.copy)(file.name, aside)
-        words = f"{store.shown} held a {file.name} that was not in its record. It is now {aside}."
+        words = f"{store.shown} held another {file.name}, which is kept as {aside}."
         self._remark(f"{words} The same goes for any other such file.", "foreign")
         return None
+
+
+def with_checkpoint(entries: list[Entry], entry: Entry, local: Local, news: News) -> list[Entry]:
+    """It takes the place of those with which it shares a file."""
+    others, kept, is_reused = [], list[File](), False
+    sums = {file.name: file.sha256 for file in entry.files}
+    for other in entries:
+        if other.name != entry.name and sums.keys().isdisjoint(file.name for file in other.files):
+            others.append(other)
+            continue
+        is_reused |= other.is_reused or any(
+            sums.get(f.name, f.sha256) != f.sha256 for f in other.files
+        )
+        if not (local.is_folder or local.is_a_librarys):  # the user may have deleted one
+            missing = (file for file in other.files if file.name not in sums)
+            kept += [file for file in missing if not following.is_rotated(file, news)]
+    is_reused &= not entry.label
+    return [*others, replace(entry, files=[*kept, *entry.files], is_reused=is_reused)]
 
 
 def _in_turn(action: Callable[[str], None], names: list[str], files: dict[str, Stamp]) -> None:

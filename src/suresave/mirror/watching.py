@@ -8,15 +8,17 @@ import math
 import os
 import posixpath
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from suresave.errors import CheckpointError
+from suresave.formats import recognition
 from suresave.formats.names import read_name
 from suresave.mirror import scanning
-from suresave.mirror.record import Entry
+from suresave.mirror.record import Entry, series_of
 from suresave.mirror.reports import Reports
 from suresave.mirror.scanning import Listing, Local, Stamp
 from suresave.storage import temporary_files
@@ -26,9 +28,11 @@ from suresave.storage.reading import open_reader
 Phase = Literal["running", "cut", "finished"]
 
 _GAP_SECONDS = 2  # by when the next file of a save has been begun
-_PATIENCE_SECONDS = 30  # the same, where earlier saves had another file
+_REST_SECONDS = 0.2  # the same, for the files of another series
+_DELETION_SECONDS = 30  # by when one that is being deleted has gone
 _SMALL_FILES_SECONDS = 10  # for which those still count as the checkpoint's
 _SAME_SAVE_NS = 60 * 10**9
+_Part = tuple[str, int]  # what a file is to its checkpoint, whatever the step
 
 
 class SmallFiles(NamedTuple):
@@ -51,8 +55,12 @@ class _Habit:
     """How a series is saved."""
 
     before: dict[str, tuple[int, int]] = field(default_factory=dict)  # by file: size and time
-    parts: frozenset[str] = frozenset()  # what a save writes
-    last_part: str = ""
+    parts: frozenset[_Part] = frozenset()  # what a save writes
+    optional: frozenset[_Part] = frozenset()  # what only some do
+    last_name: str = ""  # of the file that it writes last
+
+    def is_met_by(self, parts: frozenset[_Part]) -> bool:
+        return bool(self.parts) and parts >= self.parts - self.optional
 
 
 @dataclass
@@ -68,45 +76,58 @@ class Watcher:
         self.ready: dict[str, Ready] = {}  # those that are there now
         self.listing = Listing()
         self._reports = reports
-        self._known = {entry.name for entry in mirrored}
+        self._known = {name for entry in mirrored for name in known_names(entry)}
         self._was: dict[str, Local] = {}  # when each was last ready
         self._waiting: dict[str, _Waiting] = {}
         self._habits: dict[str, _Habit] = {}
+        self._of_cut_saves: set[tuple[str, Stamp]] = set()
+        self._ignored: set[tuple[str, Stamp]] = set()  # broken, and no part of a series
+        self._saving: list[str] = []
         self._small = SmallFiles(0, {}, {})
         self._changed_at = -math.inf
         self._failures = reports.news.failures
         for entry in sorted(mirrored, key=lambda entry: entry.order):
             stamps = {file.name: Stamp(file.nbytes, file.mtime_ns) for file in entry.files}
-            late = [n for n, s in stamps.items() if entry.mtime_ns - s.mtime_ns < _SAME_SAVE_NS]
-            self._learn(Local(entry.name, stamps, False, entry.is_fixed_group), late)
+            is_folder = entry.name not in stamps
+            local = Local(entry.name, stamps, is_folder, entry.is_fixed_group)
+            late = [n for n in stamps if entry.mtime_ns - stamps[n].mtime_ns < _SAME_SAVE_NS]
+            self._learn(local, {name: stamps[name] for name in late})
 
     @property
     def is_expecting(self) -> bool:
         is_recent = time.monotonic() - self._changed_at < _SMALL_FILES_SECONDS
         return is_recent or any(not each.is_cut for each in list(self._waiting.values()))
 
-    def incomplete(self) -> list[Local]:
-        return [each.local for each in self._waiting.values()]
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether no save seems to be going on, of any series."""
+        now = time.monotonic()
+        begun = (w for w in self._waiting.values() if now - w.since < 2 * _GAP_SECONDS)
+        is_quiet = now - self._changed_at >= _REST_SECONDS
+        return is_quiet and not self._saving and all(each.is_cut for each in begun)
+
+    def incomplete(self, for_seconds: float = 0) -> list[Local]:
+        waiting = self._waiting.values()
+        return [each.local for each in waiting if time.monotonic() - each.since >= for_seconds]
 
     def look(self, phase: Phase = "running") -> list[Ready]:
         """Returns those that have become ready."""
         news, folder = self._reports.news, self._reports.folder
         if news.failures != self._failures:
             self._failures, phase = news.failures, "cut"
-        saving = self._reports.saving()
-        self.listing = scanning.scan(folder, self._known | news.with_weights)
-        saving += self._reports.saving()
+        self._saving = self._reports.saving()
+        self.listing = scanning.scan(folder, self._known | news.checkpoints, self._ignored)
+        self._saving += self._reports.saving()
         small = self._read_small_files()
         found = {each.name: each for each in self.listing.checkpoints}
         self._forget_what_is_gone(found)
         changed = [c for c in found.values() if c.name not in self.ready]
         if any(c.name not in self._waiting or self._waiting[c.name].local != c for c in changed):
             self._changed_at = time.monotonic()
-        new = []
+        new, ignored_before = [], len(self._ignored)
         for at, local in enumerate(changed):
-            series = local.series
-            successor = next((each for each in changed[at + 1 :] if each.series == series), None)
-            if self._is_ready(local, successor, saving, phase):
+            later = (each for each in changed[at + 1 :] if _follows(each, local))
+            if self._is_ready(local, next(later, None), phase):
                 del self._waiting[local.name]
                 self.ready[local.name], self._was[local.name] = Ready(local, small), local
                 new.append(self.ready[local.name])
@@ -114,7 +135,7 @@ class Watcher:
         is_recent = time.monotonic() - self._changed_at < _SMALL_FILES_SECONDS
         if newest is not None and (is_recent or phase == "finished"):
             newest.small_files = small
-        return new
+        return new + self.look(phase) if len(self._ignored) > ignored_before else new
 
     def _forget_what_is_gone(self, found: Mapping[str, Local]) -> None:
         self._waiting = {name: each for name, each in self._waiting.items() if name in found}
@@ -124,29 +145,37 @@ class Watcher:
                 is_earlier = other.local.mtime_ns < gone.mtime_ns
                 other.is_kept |= is_earlier and other.local.series == gone.series
 
-    def _is_ready(
-        self, local: Local, successor: Local | None, saving: list[str], phase: Phase
-    ) -> bool:
+    def _is_ready(self, local: Local, successor: Local | None, phase: Phase) -> bool:
         waiting = self._waiting.setdefault(local.name, _Waiting(local, time.monotonic(), {}))
         if waiting.local != local:
             waiting.local, waiting.since, waiting.is_cut = local, time.monotonic(), False
         if waiting.is_cut:
             return False
-        habit = self._habits.get(local.series) or self._habit_around(local)
-        fresh = {n: s for n, s in local.files.items() if habit.before.get(n) != s[:2]}
+        habit, folder = self._habit_of(local), self._reports.folder
+        fresh = {n: stamp for n, stamp in local.files.items() if habit.before.get(n) != stamp[:2]}
         try:
-            is_whole = scanning.looks_whole(self._reports.folder, local)
+            is_whole = scanning.looks_whole(folder, local)
         except OSError:
             is_whole = False
         was = self._was.get(local.name)
         if was is not None and local.files.items() < was.files.items():  # it may be on its way out
-            return is_whole and time.monotonic() - waiting.since > _PATIENCE_SECONDS
-        if is_whole and self._is_over(waiting, habit, fresh, successor, saving, phase):
-            self._learn(local, list(fresh))
+            is_settled = time.monotonic() - waiting.since > _DELETION_SECONDS
+            return is_whole and (is_settled or phase == "finished")
+        if not fresh:
+            return is_whole and self._of_cut_saves.isdisjoint(local.files.items())
+        if is_whole and self._is_over(waiting, habit, fresh, successor, phase):
+            self._learn(local, fresh)
             return True
-        if phase != "running":
-            waiting.is_cut, waiting.seen = True, {}
-            habit.before |= {name: stamp[:2] for name, stamp in fresh.items()}
+        if phase == "running":
+            return False
+        cut = scanning.cut_files(folder, local) if local.is_fixed_group else []
+        if strays := [(name, local.files[name]) for name in cut if name not in habit.before]:
+            self._ignored.update(strays)
+            if max(stamp.mtime_ns for _, stamp in strays) < local.mtime_ns:  # of an earlier crash
+                return False
+        waiting.is_cut, waiting.seen = True, {}
+        habit.before |= {name: stamp[:2] for name, stamp in fresh.items()}
+        self._of_cut_saves.update(fresh.items())
         return False
 
     def _is_over(
@@ -155,45 +184,56 @@ class Watcher:
         habit: _Habit,
         fresh: dict[str, Stamp],
         successor: Local | None,
-        saving: list[str],
         phase: Phase,
     ) -> bool:
-        local, parts = waiting.local, frozenset(map(_part, fresh))
-        is_rewritten = len(local.files) > 1 and not habit.before.keys().isdisjoint(local.files)
-        if not fresh or phase == "finished" or (scanning.marks_its_end(local) and not is_rewritten):
+        local, parts = waiting.local, _parts(waiting.local, fresh)
+        is_rewritten = len(local.files) > 1 and not habit.before.keys().isdisjoint(fresh)
+        if phase == "finished" or (scanning.marks_its_end(local) and not is_rewritten):
             return True
+        if any(_is_still_to_come(name, local) for name in self._saving):
+            return False
         if successor is not None:
-            return parts >= frozenset(map(_part, successor.files)) or parts >= habit.parts != set()
+            is_like_it = parts >= _parts(successor, successor.files) or habit.is_met_by(parts)
+            return is_like_it or phase == "running"
         quiet = time.monotonic() - waiting.since
+        is_idle = not self._saving and quiet > _GAP_SECONDS
         # A trainer that comes to the same file again has been through all of them.
         is_round = any(waiting.seen.setdefault(name, s) != s for name, s in fresh.items())
-        is_round |= not habit.parts and any(_part(path) in parts for path in saving if path)
-        if not (is_round or parts >= habit.parts != set()):
-            if not habit.parts:
-                return not saving and (phase == "cut" or quiet > _GAP_SECONDS)
-            return not saving and phase != "cut" and quiet > _PATIENCE_SECONDS
-        if not (is_rewritten or is_round) or _last_part(fresh) == habit.last_part:
+        if not habit.parts or _adds_to(habit, local, fresh):
+            is_round |= any(_parts(local, [name]) <= parts for name in self._saving if name)
+            if not is_round:
+                return is_idle or (phase == "cut" and not self._saving)
+        elif not (is_round or habit.is_met_by(parts)):
+            return False
+        if len(fresh) == 1 or not (is_rewritten or is_round):
             return True
-        if phase == "cut":
-            return len(fresh) == 1
-        # Files of two saves lie further apart than the rest after a whole one lasts.
+        if parts == habit.parts and _last_of(fresh) == habit.last_name:
+            return True
+        # The files of one save lie closer together than two saves do.
         times = [stamp.mtime_ns / 1e9 for stamp in fresh.values()]
-        return quiet >= max(times) - min(times) or (not saving and quiet > _GAP_SECONDS)
+        before = max((mtime_ns / 1e9 for _, mtime_ns in habit.before.values()), default=math.inf)
+        spread = max(times) - min(times)
+        return 4 * spread < min(times) - before or (phase != "cut" and (quiet >= spread or is_idle))
 
-    def _habit_around(self, local: Local) -> _Habit:
+    def _habit_of(self, local: Local) -> _Habit:
         """`D_200.pth` alone is named unlike the series to which it belongs."""
-        parts, home = frozenset(map(_part, local.files)), posixpath.dirname(local.series)
-        for series, habit in self._habits.items():
-            if parts < habit.parts and posixpath.dirname(series) == home:
-                return _Habit({}, habit.parts)
-        return _Habit()
+        series = local.series
+        if not (local.is_folder or local.is_fixed_group or scanning.marks_its_end(local)):
+            parts, home = _parts(local, local.files), posixpath.dirname(series)
+            for other, habit in self._habits.items():
+                if posixpath.dirname(other) == home and parts & (habit.parts | habit.optional):
+                    return habit
+        return self._habits.setdefault(series, _Habit())
 
-    def _learn(self, local: Local, written: list[str]) -> None:
-        habit = self._habits.setdefault(local.series, _Habit())
-        if written:
+    def _learn(self, local: Local, fresh: dict[str, Stamp]) -> None:
+        habit, parts = self._habit_of(local), _parts(local, fresh)
+        if fresh:
+            if _adds_to(habit, local, fresh):
+                habit.parts |= parts
+            else:
+                habit.parts, habit.optional = parts, habit.optional | (habit.parts - parts)
             habit.before = {name: stamp[:2] for name, stamp in local.files.items()}
-            habit.parts = frozenset(map(_part, written))
-            habit.last_part = _last_part({name: local.files[name] for name in written})
+            habit.last_name = _last_of(fresh)
 
     def _read_small_files(self) -> SmallFiles:
         contents, folder = {}, self._reports.folder
@@ -212,10 +252,41 @@ class Watcher:
         return self._small
 
 
-def _part(path: str) -> str:
-    """What a file is to its checkpoint, whatever the step."""
-    return read_name(os.path.basename(path)).series
+def known_names(entry: Entry) -> list[str]:
+    """Those of its files that count as a checkpoint's wherever they are found again."""
+    others = (file.name for file in entry.files if recognition.is_named_as_checkpoint(file.name))
+    return [entry.name, *others]
 
 
-def _last_part(files: Mapping[str, Stamp]) -> str:
-    return _part(max(files, key=lambda name: files[name].mtime_ns))
+def _parts(local: Local, names: Iterable[str]) -> frozenset[_Part]:
+    """Counted, as the files of ranks may differ only by a number."""
+    top = f"{local.name if local.is_folder else posixpath.dirname(local.name)}/"
+    counts = Counter(series_of(name.removeprefix(top)) for name in names)
+    return frozenset((series, n) for series, count in counts.items() for n in range(count))
+
+
+def _adds_to(habit: _Habit, local: Local, fresh: Mapping[str, Stamp]) -> bool:
+    """Whether the save that was taken for whole has only gone on."""
+    return habit.last_name in local.files and habit.before.keys().isdisjoint(fresh)
+
+
+def _follows(later: Local, local: Local) -> bool:
+    if later.is_folder or local.is_folder or later.is_fixed_group or local.is_fixed_group:
+        return later.series == local.series
+    is_beside = posixpath.dirname(later.name) == posixpath.dirname(local.name)
+    return is_beside and bool(_parts(later, later.files) & _parts(local, local.files))
+
+
+def _is_still_to_come(name: str, local: Local) -> bool:
+    """Of a file that is being saved."""
+    if not name or name in local.files:
+        return False
+    if local.is_folder:
+        return name.startswith(f"{local.name}/")
+    (home, base), (own_home, own_base) = map(posixpath.split, (name, local.name))
+    step = read_name(base).step
+    return home == own_home and bool(step) and step == read_name(own_base).step
+
+
+def _last_of(files: Mapping[str, Stamp]) -> str:
+    return max(files, key=lambda name: files[name].mtime_ns)

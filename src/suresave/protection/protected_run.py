@@ -110,7 +110,10 @@ class Run:
         if self.settings.mirrors:
             from suresave.mirror import reports
 
-            mirrored = [reports.Reports(*each[:2]) for each in self.settings.mirrors]
+            def is_ruled(path: str) -> bool:
+                return self.housekeeper.is_ruled(path)  # `install` may bring another
+
+            mirrored = [reports.Reports(m[0], m[1], is_ruled) for m in self.settings.mirrors]
             events.listeners.extend(each.tell for each in mirrored)
             events.listeners.append(partial(reports.warn_if_outside, mirrored))
             save_holds.watchers.extend(each.tell_saving for each in mirrored)

@@ -47,7 +47,7 @@ class _Request:
         return any(dis.opname[opcode].startswith("RETURN_") for opcode in opcodes)
 
 
-_stock_exit = os._exit
+stock_exit = os._exit
 
 _listeners: list[Callable[[Exit | None], None]] = []
 _request: _Request | None = None
@@ -170,7 +170,7 @@ def end_process(code: int, rank_pids: Collection[int]) -> NoReturn:
         briefly(lambda: (sys.stdout.flush(), sys.stderr.flush()))
         _kill_helpers(psutil.Process(), rank_pids)
     finally:
-        _stock_exit(code)
+        stock_exit(code)
 
 
 def _kill_helpers(parent: psutil.Process, rank_pids: Collection[int]) -> None:
