@@ -27,7 +27,7 @@ from suresave.storage.workers import for_each_index, in_time
 
 _TOKEN = "suresave-token"  # in an object's metadata: by it a writer knows its own
 _LARGEST_PART_BYTES = 5 << 30
-_COPY_PART_BYTES = 256 << 20  # one request may copy 5 GB, but is silent for all that time
+_COPY_PART_BYTES = 64 << 20  # one request may copy 5 GB, but is silent for all that time
 _COPY_THREADS = 8
 _READ_BYTES = 1 << 20  # of which a broken connection leaves no count
 _ABORT_SECONDS = 3
@@ -121,20 +121,17 @@ class S3Store(Store):
         if (stored := self.stat(source)) is None:
             raise self._missing(source)
         at, nbytes = self._at(target), stored.nbytes
-        origin: dict[str, Any] = {"CopySource": self._at(source), "WorkBytes": nbytes}
+        step = max(_COPY_PART_BYTES, part_bytes_for(nbytes))
+        at_once = min(nbytes, step * _COPY_THREADS)
+        origin: dict[str, Any] = {"CopySource": self._at(source), "WorkBytes": at_once}
         if stored.version:
             origin["CopySourceIfMatch"] = f'"{stored.version}"'
-        step = max(_COPY_PART_BYTES, part_bytes_for(nbytes))
 
         def copy_parts(upload: dict[str, str], done: dict[int, Any]) -> None:
             def copy_part(index: int) -> None:
                 span = f"bytes={index * step}-{min(index * step + step, nbytes) - 1}"
-                part = origin | {
-                    "PartNumber": index + 1,
-                    "CopySourceRange": span,
-                    "WorkBytes": step,
-                }
-                reply = persistently(lambda s3: s3.upload_part_copy(**upload, **part))
+                part = upload | origin | {"PartNumber": index + 1, "CopySourceRange": span}
+                reply = persistently(lambda s3: s3.upload_part_copy(**part), done.__len__)
                 if not (etag := reply.get("CopyPartResult", {}).get("ETag")):
                     raise NotImplementedError  # rclone takes it for an empty part
                 done[index + 1] = {"ETag": etag}
