@@ -135,7 +135,7 @@ class Soak:
             self.wait_while_running(lambda: time.time() > moment, "a random time")
         else:
             reached = self.network.is_reached
-            self.wait_while_running(lambda: reached.wait(0.2), f"the wait for a {aim}")
+            self.wait_while_running(lambda: reached.wait(0.2), f"the wait for the next {aim}")
             time.sleep(self.random.uniform(0, LATENCY_SECONDS * 1.5))
         moments = self.network.lose() or ["training" if job.steps else "start"]
         job.kill()
