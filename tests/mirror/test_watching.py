@@ -138,9 +138,9 @@ def test_log_beside_a_librarys_files_is_no_part_of_its_saves(machine, heard):
 
 def test_folders_of_seeds_are_runs_of_their_own(machine):
     for seed in (0, 1):
-        for step in (1, 2):
+        for step in (1, 2 + seed):
             machine.save(f"{seed}/ckpt_{step}.pt", step)
-    assert elsewhere(machine.catch_up()).steps() == {"0/ckpt_2.pt": 2, "1/ckpt_2.pt": 2}
+    assert elsewhere(machine.catch_up()).steps() == {"0/ckpt_2.pt": 2, "1/ckpt_3.pt": 3}
 
 
 def test_small_file_that_the_store_refuses_holds_up_nothing(machine, heard):

@@ -100,7 +100,8 @@ class Record:
 def series_of(name: str, is_fixed_group: bool = False) -> str:
     """Equal for checkpoints that follow each other, also across Lightning's folders."""
     *parts, last = _LIGHTNINGS_VERSION.sub("version", name).split("/")
-    return "/".join(read_name(part).series for part in [*parts, "" if is_fixed_group else last])
+    homes = [part if part.isdigit() else read_name(part).series for part in parts]  # a seed's
+    return "/".join([*homes, "" if is_fixed_group else read_name(last).series])
 
 
 def decode(data: bytes) -> Record:

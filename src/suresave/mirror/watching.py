@@ -166,13 +166,19 @@ class Watcher:
         if is_whole and self._is_over(waiting, habit, fresh, successor, phase):
             self._learn(local, fresh)
             return True
+        is_idle = not self._saving and time.monotonic() - waiting.since > _GAP_SECONDS
+        if local.is_fixed_group and not is_whole and (is_idle or phase != "running"):
+            cut = [(name, local.files[name]) for name in scanning.cut_files(folder, local)]
+            # What an earlier crash has left must not hold up the files beside it.
+            if strays := [
+                (name, stamp)
+                for name, stamp in cut
+                if stamp.mtime_ns < local.mtime_ns and not habit.parts & _parts(local, [name])
+            ]:
+                self._ignored.update(strays)
+                return False
         if phase == "running":
             return False
-        cut = scanning.cut_files(folder, local) if local.is_fixed_group else []
-        if strays := [(name, local.files[name]) for name in cut if name not in habit.before]:
-            self._ignored.update(strays)
-            if max(stamp.mtime_ns for _, stamp in strays) < local.mtime_ns:  # of an earlier crash
-                return False
         waiting.is_cut, waiting.seen = True, {}
         habit.before |= {name: stamp[:2] for name, stamp in fresh.items()}
         self._of_cut_saves.update(fresh.items())
