@@ -1,13 +1,18 @@
 """What any release has written, this one reads."""
 
+import shutil
+
 import pytest
 import torch
 
 import suresave
+from suresave.protection import journal
 from tests import rigs
 from tests.checkpointer import needs_checkpointer
+from tests.mirror.machines import Machine, names_in
 from tests.repair.samples import run_json
 from tests.states import assert_same
+from tests.stored.mirrored_run import MIRRORS
 from tests.stored.programs import LAST_STEP, Loop, resumed, single_state
 from tests.stored.releases import HOME, RELEASES, copy_of, held_by
 
@@ -75,3 +80,25 @@ def test_its_shards_resume_on_the_same_ranks(release, tmp_path):
 def test_its_shards_resume_in_one_process(release, tmp_path):
     folder = copy_of(release, tmp_path) / "sharded"
     assert resumed(folder)["shared"] == held_by(release, "sharded")[0]["shared"]
+
+
+@each_release
+def test_its_mirror_is_restored_and_its_last_upload_finished(release, tmp_path):
+    shutil.copytree(MIRRORS / release / "mirror", tmp_path / "mirror")
+    machine = Machine(tmp_path).start()
+    assert names_in(machine.folder / "loop") == ["step-00000002.pt", "step-00000004.pt"]
+    assert (machine.folder / "gan" / "latest").read_text() == "G_2.pth"
+    files = ["gan/G_2.pth", "gan/D_2.pth", "pair/model.pt", "pair/optimizer.pt"]
+    for top in (machine.folder, machine.url):
+        assert [torch.load(top / name)["step"] for name in files] == [2, 2, 3, 3]
+    assert not (machine.url / ".suresave" / "new").exists()
+
+
+@each_release
+def test_the_journal_of_its_mirrored_run_is_read(release, tmp_path, monkeypatch):
+    [path] = (MIRRORS / release).glob("*.jsonl")
+    monkeypatch.setattr(journal, "state_folder", lambda *_, **__: str(tmp_path))
+    shutil.copy(path, tmp_path)
+    [run] = run_json("status")[1]
+    [mirror] = run["mirrors"]
+    assert (run["state"], mirror["url"], mirror["behind"]) == ("finished", "/data/mirror", 0)

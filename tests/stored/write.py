@@ -1,4 +1,4 @@
-"""Stores this release's checkpoints and a journal, once: `python -m tests.stored.write`."""
+"""Stores this release's checkpoints, mirror and journals, once: `python -m tests.stored.write`."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import torch
 import suresave
 from tests.distributed.jobs import run_ranks
 from tests.stored.journaled_run import write_journal
+from tests.stored.mirrored_run import MIRRORS, write_mirror
 from tests.stored.programs import LAST_STEP, Loop, single_state
 
 
@@ -42,5 +43,6 @@ if __name__ == "__main__":
         sys.exit(f"{target} exists. What a release has written is never written again.")
     with tempfile.TemporaryDirectory() as scratch:  # as a label holds its folder's path
         write(Path(scratch))
+        write_mirror(MIRRORS / suresave.__version__)
         shutil.copytree(scratch, target, ignore=shutil.ignore_patterns(".suresave.lock"))
     target.chmod(0o755)

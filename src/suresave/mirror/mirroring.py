@@ -215,9 +215,10 @@ class Mirror:
                 self._changed.wait_for(lambda: self._state()[:2] != seen[:2], seconds)  # noqa: B023
                 continue
             else:
-                if self._error is not None:
+                if self._error is not None and more_in == 0:
                     events.info("mirror-remark", f"{self.shown} works again.", **self._about)
-                failures, self._error = 0, None
+                if not more_in:  # else it has only put something off
+                    failures, self._error = 0, None
             self._changed.wait_for(lambda: self._state() != seen, more_in)  # noqa: B023
 
     def _state(self) -> tuple[Phase | None, bool, int]:

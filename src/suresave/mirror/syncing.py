@@ -103,7 +103,7 @@ class Sync:
         )
 
     def work(self) -> float | None:
-        """Makes one change. Returns in how many seconds there may be more, if ever."""
+        """Returns 0 after one change, the seconds until one is due, or None if none is."""
         with self._lock:
             queue = self.queue()
             if self._must_wait(queue.newest):
