@@ -11,7 +11,8 @@ The peers pin botocore, so they go into an environment of their own, over the ac
     .ci/stages/stores run STORES PEERS/bin/python benchmarks/urls.py
 
 Each measurement is a new process, forked from one that has torch and the state but no client. A
-tiny object goes first, so a client's start counts in its memory and not in its time. Linux only.
+tiny object goes first, so a client's start counts in its memory and not in its time. s3fs is
+measured only once, as it takes about as long as all the others. Linux only.
 """
 
 import io
@@ -183,7 +184,9 @@ def in_child(name: str, state: State, verb: str) -> tuple[float, float, float]:
 
 def compare(title: str, state: State, names: list[str], rounds: int) -> None:
     for verb in ("save", "load"):
-        found = harness.interleave({n: partial(in_child, n, state, verb) for n in names}, rounds)
+        runs = {name: partial(in_child, name, state, verb) for name in names}
+        found = {"s3fs": [runs.pop("s3fs")()]} if "s3fs" in runs else {}
+        found |= harness.interleave(runs, rounds)
         times, cpu, added = ({n: [row[i] for row in found[n]] for n in names} for i in range(3))
         harness.report(f"{verb} of {size_of(state) / 1e9:.2g} GB, {title}", times, base=names[0])
         print("  client's CPU s: " + ", ".join(f"{n} {median(cpu[n]):.2f}" for n in names))

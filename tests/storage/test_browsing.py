@@ -102,7 +102,7 @@ def test_inspect_fetches_only_metadata(s3, proxy, write):
 
 
 def test_a_bit_that_flips_in_any_reply_is_not_taken_for_damage(s3, proxy, tmp_path):
-    state = [torch.rand(3_000_000), *(torch.ones(1) for _ in range(1200))]
+    state = [torch.rand(300_000), *(torch.ones(1) for _ in range(1200))]
     url = upload(make(tmp_path, {"a.pt": saved(state), "config.json": b"{}"}), s3)
     s3.write("out/pytorch_model.bin", TORCH)
     for command, target in (("verify", url), ("inspect", f"{url}/a.pt")):

@@ -19,6 +19,8 @@ from suresave.storage.workers import for_each_index
 Result = TypeVar("Result")
 
 CONNECTIONS = 24
+_COPYING_CONNECTIONS = 8  # fsspec holds each reply in memory
+_S3 = re.compile(r"^s3a?:", re.IGNORECASE)
 RANGE_BYTES = 8 << 20  # at 85 MB/s a connection, it takes three times a request's latency
 _MOST_TRIES = 3
 _DAMAGE = ("corrupt-file", "truncated-file", "not-a-checkpoint")
@@ -43,7 +45,7 @@ def resolve(f: Any, verb: str) -> UrlTarget:
     shown = stores.without_secrets(url)
     with naming(verb, shown):
         store, key = stores.locate(url)
-    return UrlTarget(shown, re.sub(r"(?i)^s3a?:", "s3:", shown), store, key)
+    return UrlTarget(shown, _S3.sub("s3:", shown), store, key)
 
 
 @contextmanager
@@ -94,6 +96,7 @@ class UrlReader(ReopeningReader):
     def __init__(self, store: Store, stored: Stored) -> None:
         self.nbytes = stored.nbytes
         self.file = Extent(self, 0, self.nbytes).open()
+        self.connections = CONNECTIONS if _S3.match(store.shown) else _COPYING_CONNECTIONS
         self._read = partial(store.read_into, stored)
         self._windows: tuple[tuple[int, memoryview], ...] = ()  # by offset, the latest last
 
@@ -115,9 +118,9 @@ class UrlReader(ReopeningReader):
 
     def fetch(self, offset: int, views: list[memoryview]) -> None:
         """Fill the views, one after another, over all connections."""
-        share = min(max(sum(map(len, views)) // CONNECTIONS, _LEAST_SHARE_BYTES), RANGE_BYTES)
+        share = min(max(sum(map(len, views)) // self.connections, _LEAST_SHARE_BYTES), RANGE_BYTES)
         requests = list(self.requests(offset, views, share))
-        for_each_index(len(requests), lambda index: requests[index](), CONNECTIONS)
+        for_each_index(len(requests), lambda index: requests[index](), self.connections)
 
     def requests(
         self, offset: int, views: Iterable[memoryview], about_bytes: int

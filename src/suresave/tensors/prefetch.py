@@ -77,7 +77,8 @@ class Fetcher:
         self._scratch = threading.local()
         alone = archive.reader.nbytes < CHUNK_BYTES or memory.is_starved()
         threads = min(_THREADS, memory.usable_cpu_count()) if beside_torch else _THREADS
-        threads = urls.CONNECTIONS if archive.reader.is_remote else threads
+        if isinstance(archive.reader, urls.UrlReader):
+            threads = archive.reader.connections
         self._workers = Workers(self._work, self._stop, 0 if alone else threads)
 
     def __enter__(self) -> "Fetcher":
