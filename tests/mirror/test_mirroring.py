@@ -52,7 +52,8 @@ def test_mirror_and_folder_must_lie_apart(tmp_path, inner):
         Mirror(str(tmp_path / "out"), tmp_path / inner)
 
 
-def test_outage_is_said_once_and_made_good(tmp_path, small_disk, heard):
+def test_outage_is_said_once_and_made_good(tmp_path, small_disk, heard, monkeypatch):
+    monkeypatch.setattr(mirroring, "_GIVE_UP_SECONDS", 120)
     disk, out = small_disk(4), tmp_path / "out"
     mirror = started(out, disk / "run")
     filler = rigs.fill(disk)
