@@ -37,6 +37,13 @@ def test_folder_whose_drive_is_not_there_is_no_empty_mirror(tmp_path):
     assert (caught.value.cause, (tmp_path / "drive").exists()) == ("bad-path", False)
 
 
+def test_folder_on_the_same_disk_gets_a_warning(tmp_path, small_disk, heard):
+    Machine(tmp_path, small_disk(1) / "run").start()
+    assert not words_of(heard, "mirror-remark")
+    Machine(tmp_path).start()
+    assert "on the same disk" in words_of(heard, "mirror-remark")
+
+
 def test_store_that_hangs_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(mirroring, "_REACH_SECONDS", 0.05)
     mirror, over = Mirror(str(tmp_path / "out"), tmp_path / "mirror"), threading.Event()

@@ -28,7 +28,9 @@ class Backlog:
         self._tried: dict[str, float] = {}
         self._was_newest = False
 
-    def queue(self, ready: list[Ready], unsent: list[Ready], record: Record) -> Queue:
+    def queue(
+        self, ready: list[Ready], unsent: list[Ready], record: Record, rotating: set[str]
+    ) -> Queue:
         """Each part has the most urgent first."""
         by_series = defaultdict(list)
         for each in ready:
@@ -43,7 +45,6 @@ class Backlog:
         entries |= {each.local.name: each.described for each in unsent if each.described}
         best = following.best_of(list(entries.values()), with_milestones=True)
         named = following.named_best(record.checkpoints) | set(self.held_best(ready))
-        rotating = following.has_rotated(self._reports.news)
         queue = Queue([], [], [], [])
         for each in sorted(unsent, key=_time, reverse=True):
             name = each.local.name

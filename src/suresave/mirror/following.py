@@ -4,6 +4,7 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from suresave.formats.checkpoint import Checkpoint
 from suresave.mirror.record import Entry, File, Record, series_of
@@ -40,21 +41,25 @@ def best_of(entries: Sequence[Entry], *, with_milestones: bool = False) -> set[s
 
 def is_rotated(file: File, news: News) -> bool:
     """Whether retention has deleted it, or a folder around it, since it was written."""
-    names = [file.name]
-    while "/" in names[-1]:
-        names.append(posixpath.dirname(names[-1]))
+    names = _with_folders(file.name)
     # The time tells a name that was used again. A file server's clock may be a little ahead.
     return any(news.rotated.get(name, 0) + _SLACK_SECONDS > file.mtime_ns / 1e9 for name in names)
 
 
-def has_rotated(news: News) -> set[str]:
-    return {series_of(name) for name in news.rotated}
+def _series_among(rotated: Iterable[str]) -> set[str]:
+    """A trainer may delete a checkpoint's folder file by file."""
+    return {series_of(each) for name in rotated for each in _with_folders(name)}
+
+
+def _with_folders(name: str) -> list[str]:
+    return list(accumulate(name.split("/"), posixpath.join))
 
 
 class Follower:
     """Follows local retention, and never a deletion of the user's."""
 
     def __init__(self, news: News) -> None:
+        self.rotating: set[str] = set()  # the series from which it has deleted
         self._news = news
         self._here: set[str] = set()
         self._seen: set[str] = set()
@@ -65,8 +70,9 @@ class Follower:
         self._here = {name for local in here for name in local.files}
         self._seen |= self._here
         counts, rotated = Counter(local.series for local in here), self._news.rotated
-        for name, _ in rotated.items() - self._rotations.items():
-            self._counts.pop(series_of(name), None)
+        for series in _series_among(name for name, _ in rotated.items() - self._rotations.items()):
+            self._counts.pop(series, None)
+            self.rotating.add(series)
         self._counts, self._rotations = self._counts | counts, dict(rotated)
 
     def after_retention(self, record: Record) -> Record:
@@ -76,7 +82,7 @@ class Follower:
         unwanted = {c.path for each in _with_rules(entries) for c in retention.surplus(*each)}
         # mmengine and fvcore keep the last few of the series that this file names.
         named = {f.points_to for f in pointers if posixpath.basename(f.name) == "last_checkpoint"}
-        rotating, kept = has_rotated(self._news), dict[str, Entry]()
+        kept: dict[str, Entry] = {}
         for series, members in by_series(entries).items():
             doomed, staying = list[Entry](), dict[str, Entry]()
             is_counted = any(entry.name in named for entry in members)
@@ -90,7 +96,7 @@ class Follower:
                     continue
                 if entry is members[-1] or entry.name in best:
                     staying[entry.name] = entry
-                elif rotated == entry.files or (is_unseen and has_rule and series in rotating):
+                elif rotated == entry.files or (is_unseen and has_rule and series in self.rotating):
                     doomed.append(entry)
                 else:
                     staying[entry.name] = _without(entry, rotated)

@@ -16,7 +16,7 @@ from suresave.mirror.remote import Remote, Superseded, Taken
 from suresave.mirror.restoring import Restorer
 from suresave.mirror.syncing import Sync
 from suresave.mirror.watching import Phase
-from suresave.storage import fault_messages, folders, stores, temporary_files
+from suresave.storage import fault_messages, folders, stores, temporary_files, volumes
 from suresave.storage.stores.folder_store import FolderStore
 from suresave.storage.threads import Condition
 
@@ -160,6 +160,13 @@ class Mirror:
                 f"{self.shown} ignores conditional writes, so it cannot keep a second writer out. "
                 "Make sure that the old machine is off before you start the run on another."
             )
+        if is_first and isinstance(self._store, FolderStore):
+            homes = map(volumes.nearest_folder, (self._store.path, self.reports.folder))
+            if len({os.stat(home).st_dev for home in homes}) == 1:
+                self._remark(
+                    f"{self.shown} is on the same disk as {self.reports.folder}, and goes with it. "
+                    "If it should be on another drive, that is not mounted."
+                )
         broken, foreign = remote.take_stock()
         for name in broken:
             self._remark(f"Passing over {name} in {self.shown}: not all of its files are there.")

@@ -77,7 +77,9 @@ class Sync:
     def queue(self) -> Queue:
         with self._lock:
             ready = list(self.watcher.ready.values())
-            queue = self._backlog.queue(ready, self._unsent(ready), self._remote.record)
+            queue = self._backlog.queue(
+                ready, self._unsent(ready), self._remote.record, self._follower.rotating
+            )
         return queue._replace(unrotated=[], others=[]) if self.is_hurried else queue
 
     def incomplete(self, for_seconds: float = 0) -> list[str]:

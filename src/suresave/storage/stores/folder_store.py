@@ -108,7 +108,8 @@ class FolderStore(Store):
         self._prune(path)
 
     def _replace(self, key: str, publish: Callable[[str], None]) -> None:
-        path = self._path_of(key)
+        if os.path.isdir(path := self._path_of(key)):  # Windows would call that a denial
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         try:
             old = os.stat(path) if os.path.isfile(path) else None
             folders.create(os.path.dirname(path))
