@@ -216,6 +216,29 @@ def test_small_tensors_share_requests_which_go_in_parallel(s3, proxy):
     assert len(proxy.requests) < len(data) / urls.RANGE_BYTES + 10
 
 
+@stores
+def test_a_load_reads_further_ahead_only_while_its_tensors_stay_on_the_host(s3, proxy, monkeypatch):
+    monkeypatch.setattr("suresave.tensors.prefetch._AHEAD_BYTES", 4 << 20)
+    s3.write("a.pt", saved([torch.rand(1 << 19) for _ in range(12)]))  # one range each
+
+    def asked_for():
+        return sum(is_read(each) and length_of(each) > 1 << 20 for each in list(proxy.requests))
+
+    def leave(storage, location):
+        assert asked_for() <= next(taken) + 1
+        return storage.clone()
+
+    def stay(storage, location):
+        if next(taken) == 2:
+            rigs.wait_until(lambda: asked_for() == 9)
+        return storage
+
+    for move in (leave, stay):
+        taken = itertools.count(1)
+        proxy.requests.clear()
+        assert len(suresave.load(f"{s3.url}/a.pt", move)) == 12
+
+
 def length_of(request):
     first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
     return last + 1 - first

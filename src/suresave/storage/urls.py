@@ -96,7 +96,11 @@ class UrlReader(ReopeningReader):
     def __init__(self, store: Store, stored: Stored) -> None:
         self.nbytes = stored.nbytes
         self.file = Extent(self, 0, self.nbytes).open()
-        self.connections = CONNECTIONS if _S3.match(store.shown) else _COPYING_CONNECTIONS
+        self.connections, self.range_bytes = _COPYING_CONNECTIONS, RANGE_BYTES
+        if _S3.match(store.shown):
+            self.connections = CONNECTIONS
+            if self.nbytes >= 4 * CONNECTIONS * RANGE_BYTES:  # still two for each connection
+                self.range_bytes *= 2
         self._read = partial(store.read_into, stored)
         self._windows: tuple[tuple[int, memoryview], ...] = ()  # by offset, the latest last
 

@@ -5,6 +5,7 @@ It sums the bytes in the tensors' own memory. `repair.checksums` would read them
 
 import ctypes
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -67,6 +68,7 @@ class Fetcher:
         units = sorted(self._units(records), key=_place_in_pickle)
         self._unit_of = {record.name: unit for unit in units for record in unit.records}
         self._upcoming = deque(units)
+        self._most_ahead_bytes = _AHEAD_BYTES
         self._storages: dict[str, torch.UntypedStorage] = {}
         self._arena = Arena(sum(r.nbytes for r in archive.records.values() if is_large(r)))
         self._ahead_bytes = 0
@@ -113,7 +115,7 @@ class Fetcher:
 
     def _await(self, unit: _Unit) -> None:
         self._schedule(unit)
-        while self._upcoming and self._ahead_bytes < _AHEAD_BYTES:
+        while self._upcoming and self._ahead_bytes < self._most_ahead_bytes:
             self._schedule(self._upcoming.popleft())
         if unit.parts_left:
             self._work(until=unit)
@@ -203,7 +205,10 @@ class Downloader(Fetcher):
     """For a URL, where requests are dear. Neighbours share one, and bring their own headers."""
 
     def __init__(self, archive: Archive, *, verify: bool) -> None:
+        assert isinstance(archive.reader, urls.UrlReader)
+        self._reader = archive.reader
         super().__init__(archive, verify=verify)
+        self._latest: Callable[[], memoryview | None] = lambda: None  # of the large records
         # The memory of each record, and where its header is in that.
         self._framed: dict[str, tuple[memoryview, int]] = {}
 
@@ -221,6 +226,8 @@ class Downloader(Fetcher):
         return self._take(record)
 
     def _take(self, record: Record) -> torch.UntypedStorage:
+        # Tensors that stay on the host need their memory anyway, and no connection should idle.
+        self._most_ahead_bytes = _AHEAD_BYTES * (1 if self._latest() is None else 4)
         unit = self._unit_of[record.name]
         self._await(_Unit([record]) if unit.scheduled and record.name not in self._framed else unit)
         self._ahead_bytes -= record.nbytes
@@ -230,6 +237,7 @@ class Downloader(Fetcher):
         if self._verify:
             check_crc(record, crc32(data))
         if is_large(record) and at % TORCH_ALIGNMENT == 0:
+            self._latest = weakref.ref(view)
             tensor = torch.frombuffer(view, dtype=torch.uint8, count=record.nbytes, offset=at)
             return tensor.untyped_storage()
         storage = _allocated(record.nbytes)
@@ -241,7 +249,7 @@ class Downloader(Fetcher):
         for record in (each for each in records if each.name.startswith(STORAGE_PREFIX)):
             if run and (
                 record.header_offset != _furthest_end(run[-1])
-                or record.header_offset - run[0].header_offset >= urls.RANGE_BYTES
+                or record.header_offset - run[0].header_offset >= self._reader.range_bytes
             ):
                 yield _Unit(run)
                 run = []
@@ -261,9 +269,8 @@ class Downloader(Fetcher):
                 for each in records:
                     if each.nbytes:
                         self._framed[each.name] = view, lead + each.header_offset - start
-        reader = self._archive.reader
-        assert isinstance(reader, urls.UrlReader)
-        return list(reader.requests(unit.records[0].header_offset, views, urls.RANGE_BYTES))
+        offset = unit.records[0].header_offset
+        return list(self._reader.requests(offset, views, self._reader.range_bytes))
 
 
 def bytes_of(storage: torch.UntypedStorage) -> memoryview:
