@@ -164,4 +164,4 @@ def test_bits_that_flip_on_the_way_down_are_read_again(s3, proxy, tmp_path):
 
     proxy.fault = flip_each_first_read
     assert Machine(tmp_path, s3.url).start().steps() == {"last.pt": 1}
-    assert len(seen) == 2
+    assert {os.path.splitext(path)[1] for path in seen} == {".json", ".pt"}
