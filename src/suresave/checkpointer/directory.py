@@ -139,7 +139,7 @@ class Folder:
         for each in self._checkpoints:
             is_foreign = getattr(each.problem, "cause", None) == "not-a-checkpoint"
             if each.path == path and is_foreign and os.path.lexists(path):
-                aside = f"{path}.moved-{os.urandom(3).hex()}"
+                aside = folders.moved_name(path)
                 os.rename(path, aside)
                 events.warning(
                     "remark", f"{path} was not written by a Checkpointer. It is now {aside}."

@@ -211,7 +211,7 @@ class Pattern:
 
 
 def _split(path: str) -> list[str]:
-    path = os.path.normcase(os.path.normpath(path.removeprefix("\\\\?\\")))
+    path = os.path.normcase(os.path.normpath(targets.without_long_prefix(path)))
     return path.rstrip(os.sep).split(os.sep)
 
 

@@ -16,7 +16,7 @@ from suresave.mirror.remote import Remote, Superseded, Taken
 from suresave.mirror.restoring import Restorer
 from suresave.mirror.syncing import Sync
 from suresave.mirror.watching import Phase
-from suresave.storage import fault_messages, folders, stores, temporary_files, volumes
+from suresave.storage import fault_messages, folders, stores, targets, temporary_files, volumes
 from suresave.storage.stores.folder_store import FolderStore
 from suresave.storage.threads import Condition
 
@@ -38,8 +38,8 @@ class Mirror:
         """It asks nothing of the store yet."""
         self._store = store = stores.open_store(url)
         if isinstance(store, FolderStore):  # `status` is asked from other folders
-            store.shown = store.path.removeprefix("\\\\?\\")
-        self.shown, folder = store.shown, os.path.realpath(folder).removeprefix("\\\\?\\")
+            store.shown = targets.without_long_prefix(store.path)
+        self.shown, folder = store.shown, targets.without_long_prefix(os.path.realpath(folder))
         if os.path.exists(folder) and not os.path.isdir(folder):
             raise StorageError("bad-path", f"Cannot mirror {folder}: it is not a folder.")
         if overlap(self.shown, folder):
@@ -327,7 +327,7 @@ class Mirror:
 
 def overlap(one: str, other: str) -> bool:
     """Whether one folder or prefix lies in the other."""
-    one, other = (os.path.normcase(each).removeprefix("\\\\?\\") for each in (one, other))
+    one, other = (targets.without_long_prefix(os.path.normcase(each)) for each in (one, other))
     one, other = (each.rstrip(os.sep) + os.sep for each in (one, other))
     return one.startswith(other) or other.startswith(one)
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from suresave import events, phrasing
-from suresave.storage import folders
+from suresave.storage import folders, targets
 
 _REPORTS, _DISK, _SAVING = "reports", "disk", "saving-"
 _KINDS = ("saved", "renamed", "rotated", "deleted", "failed")
@@ -60,7 +60,7 @@ class Reports:
         """None for what lies outside the folder."""
         home, name = os.path.split(path)
         path, top = os.path.join(os.path.realpath(home), name), os.path.join(self.folder, "")
-        path = path.removeprefix("\\\\?\\")
+        path = targets.without_long_prefix(path)
         is_inside = os.path.normcase(path).startswith(os.path.normcase(top))
         return path[len(top) :].replace(os.sep, "/") if is_inside else None
 

@@ -24,7 +24,7 @@ from suresave.storage.os import system
 from suresave.storage.pipeline import plain_file_of
 from suresave.storage.reading import Extent, open_reader
 from suresave.storage.stores import open_object
-from suresave.storage.targets import PathTarget
+from suresave.storage.targets import PathTarget, lies_in
 
 _UNFINISHED = "restoring"  # in the state folder
 
@@ -243,7 +243,7 @@ class Restorer:
             path = self._inside(file.name)
             folders.create(os.path.dirname(path))
             if self._is_newer_here(file):
-                os.rename(path, aside := f"{path}.moved-{os.urandom(3).hex()}")
+                os.rename(path, aside := folders.moved_name(path))
                 self._remark(
                     f"{path} was of an earlier step, but written later. It is now {aside}."
                 )
@@ -290,7 +290,7 @@ class Restorer:
     def _inside(self, name: str) -> str:
         """A link in the folder may lead anywhere."""
         home = os.path.realpath(path_of(self._folder, posixpath.dirname(name)))
-        if not os.path.join(home, "").startswith(os.path.join(self._folder, "")):
+        if not lies_in(home, self._folder):
             raise _outside(name)
         return path_of(self._folder, name)
 

@@ -1,7 +1,6 @@
 """One change to a mirror: a checkpoint goes up, the record names it, and then the old ones go."""
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ from suresave.mirror.reports import News
 from suresave.mirror.scanning import SMALL_BYTES, Local, Stamp
 from suresave.mirror.sources import Hashed, Sources, sample_of, sha256_of
 from suresave.mirror.watching import SmallFiles
+from suresave.storage import folders
 from suresave.storage.pipeline import plain_file_of
 from suresave.storage.reading import Extent
 from suresave.storage.stores import KeyTaken, open_object
@@ -186,7 +186,7 @@ class Uploader:
         ):
             return replace(file, sha256=own, aside="", is_foreign=True)
         remote.confirm()  # it may be the next writer's
-        aside = f"{file.name}.moved-{os.urandom(3).hex()}"
+        aside = folders.moved_name(file.name)
         # One that the record names stays until the commit.
         (store.move if known is None or known.link else store.copy)(file.name, aside)
         words = f"{store.shown} held another {file.name}, which is kept as {aside}."

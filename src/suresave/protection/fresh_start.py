@@ -287,7 +287,7 @@ def _series_of(path: str) -> list[str]:
 
 
 def _is_among(path: str, checkpoints: Iterable[str]) -> bool:
-    return any(os.path.join(path, "").startswith(os.path.join(each, "")) for each in checkpoints)
+    return any(targets.lies_in(path, each) for each in checkpoints)
 
 
 def _holds_a_checkpoint(path: str) -> bool:

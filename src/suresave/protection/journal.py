@@ -30,8 +30,9 @@ FIELDS: dict[str, type] = {
     "command": list,
 }
 # Only the run's own processes have a use for these.
-_BOOKKEEPING = frozenset({"log", "written", "buffered", "staging", "matched", "began", "read"})
-_BOOKKEEPING |= {"mirror-progress"}
+_BOOKKEEPING = frozenset(
+    {"log", "written", "buffered", "staging", "matched", "began", "read", "mirror-progress"}
+)
 ID = r"\d{8}-\d{6}-[0-9a-f]{6}"
 _NAME = re.compile(rf"{ID}(\.older)?\.jsonl(\.lock)?")
 _OPTION = re.compile(r"--[a-z][a-z0-9_.-]*(?==|$)|-[a-zA-Z]$")

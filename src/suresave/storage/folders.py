@@ -77,6 +77,11 @@ def rename(source: str, target: str) -> bool:
     return True
 
 
+def moved_name(name: str) -> str:
+    """For what is in the way, and is not ours to delete."""
+    return f"{name}.moved-{os.urandom(3).hex()}"
+
+
 def require_renames(home: str) -> None:
     """Some mounts rename only empty folders, and one FAT driver loses a renamed folder's files."""
     if home in _able_to_rename:

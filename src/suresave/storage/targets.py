@@ -150,6 +150,16 @@ def real_path(path: str) -> str:
     return system.native_path(os.path.abspath(path))  # which on Windows drops a trailing dot
 
 
+def without_long_prefix(path: str) -> str:
+    """Windows puts it only before long paths, so it would tell two spellings of one apart."""
+    return path.removeprefix("\\\\?\\")
+
+
+def lies_in(path: str, folder: str) -> bool:
+    """Or is that folder. It goes by the spelling alone."""
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
 def _is_device(path: str) -> bool:
     try:
         mode = os.stat(path).st_mode

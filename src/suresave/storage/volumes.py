@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from suresave import phrasing
-from suresave.storage import faults
+from suresave.storage import faults, targets
 from suresave.storage.os import system
 
 # Where this process has saved. A mount that drops leaves its mount point behind, an empty folder
@@ -56,7 +56,7 @@ def require_mounted(folder: str) -> None:
 def lost_mount(folder: str) -> str | None:
     """The mount that held `folder` earlier in this process, if it is gone or does not answer."""
     for point in _used_mounts.copy():
-        if os.path.join(folder, "").startswith(os.path.join(point, "")) and not _is_mounted(point):
+        if targets.lies_in(folder, point) and not _is_mounted(point):
             return point
     return None
 
@@ -91,7 +91,7 @@ def _kind_of_device(device: int) -> str:
 
 
 def _comparable(point: str) -> str:
-    return os.path.normcase(point.removeprefix("\\\\?\\")).rstrip(os.sep)
+    return os.path.normcase(targets.without_long_prefix(point)).rstrip(os.sep)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from suresave.protection.keep import step_series
 from suresave.protection.keep.step_series import Match
 from suresave.protection.keep.tracking import SavedFile
 from suresave.protection.keep.traits import kinship
+from suresave.storage import targets
 
 _CHECKPOINTS_TO_TELL = 3
 _SUGGESTED_COUNT = 3
@@ -110,5 +111,5 @@ def _folder_of(series: list[SavedFile]) -> str:
 
 
 def full_glob(shown_folder: str, relative: str) -> str:
-    folder = glob.escape(shown_folder.removeprefix("\\\\?\\")).replace(os.sep, "/")
+    folder = glob.escape(targets.without_long_prefix(shown_folder)).replace(os.sep, "/")
     return relative if folder == "." else f"{folder.rstrip('/')}/{relative}"

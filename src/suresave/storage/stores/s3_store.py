@@ -33,6 +33,10 @@ _READ_BYTES = 1 << 20  # of which a broken connection leaves no count
 _ABORT_SECONDS = 3
 
 
+class _NoPartCopies(Exception):
+    """rclone takes the request for an empty part."""
+
+
 class S3Store(Store):
     def __init__(self, url: str) -> None:
         self.shown = without_secrets(url).rstrip("/")
@@ -133,13 +137,13 @@ class S3Store(Store):
                 part = upload | origin | {"PartNumber": index + 1, "CopySourceRange": span}
                 reply = persistently(lambda s3: s3.upload_part_copy(**part), done.__len__)
                 if not (etag := reply.get("CopyPartResult", {}).get("ETag")):
-                    raise NotImplementedError  # rclone takes it for an empty part
+                    raise _NoPartCopies
                 done[index + 1] = {"ETag": etag}
 
             for_each_index(-(-nbytes // step), copy_part, _COPY_THREADS)
 
         with (
-            suppress(NotImplementedError),
+            suppress(_NoPartCopies),
             self._explained(target, lambda _: self._changed(source)),
         ):
             try:
