@@ -72,6 +72,7 @@ def test_pointer_that_was_copied_here_later_does_not_stay_behind(tmp_path):
     new.save("ckpt_1.pt", 1)
     new.write("latest", "ckpt_1.pt")
     assert (new.start().folder / "latest").read_text() == "ckpt_10.pt"
+    assert [path.read_text() for path in new.folder.glob("latest.moved-*")] == ["ckpt_1.pt"]
 
 
 @pytest.mark.parametrize("harm", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 10)])
@@ -108,21 +109,41 @@ def test_nothing_is_restored_where_the_folder_is_ahead(tmp_path, name):
     assert Machine(tmp_path, new.catch_up().url).start().steps()[name.format(7)] == 7
 
 
-def test_older_file_here_is_replaced(tmp_path):
-    new = Machine(tmp_path)
-    new.save("last.pt", 1)
-    mirrored(tmp_path, ("last.pt", 5))
-    assert (new.start().steps(), new.names()) == ({"last.pt": 5}, ["last.pt"])
-
-
+@pytest.mark.parametrize("is_written_later", [False, True])
 @pytest.mark.parametrize("step", [0, 1])
-def test_file_of_an_earlier_step_that_was_written_later_is_kept(tmp_path, heard, step):
+def test_file_of_an_earlier_step_makes_way_and_is_kept(tmp_path, heard, step, is_written_later):
     mirrored(tmp_path, ("last.pt", 5))
     new = Machine(tmp_path)
     new.save("last.pt", step)
+    if not is_written_later:
+        os.utime(new.folder / "last.pt", (10**9, 10**9))
     _, moved = new.start().names()
     assert (new.steps(), torch.load(new.folder / moved)["step"]) == ({"last.pt": 5}, step)
     assert moved in words_of(heard, "mirror-remark")
+
+
+def test_older_small_file_is_kept_too_but_no_pointer(tmp_path):
+    new = Machine(tmp_path)
+    new.save("ckpt_1.pt", 1)
+    new.write("latest", "ckpt_1.pt")
+    new.write("results.csv", "only here")
+    old = mirrored(tmp_path, *NUMBERED)
+    old.write("latest", "ckpt_10.pt")
+    old.write("results.csv", "mirrored")
+    old.catch_up("finished")
+    assert (new.start().folder / "results.csv").read_text() == "mirrored"
+    assert (new.folder / "latest").read_text() == "ckpt_10.pt"
+    assert [path.read_text() for path in new.folder.glob("*.moved-*")] == ["only here"]
+
+
+@pytest.mark.parametrize("name", ["last.pt", "ckpt_5.pt", "step_5/model.pt"])
+def test_what_has_made_way_is_no_part_of_a_checkpoint(tmp_path, name):
+    new = Machine(tmp_path)
+    new.save(name, 1)
+    mirrored(tmp_path, (name, 5))
+    new.start().save(later := name.replace("5", "6"), 6)
+    assert torch.load(new.catch_up().url / later)["step"] == 6
+    assert [len(list(top.rglob("*.moved-*"))) for top in (new.folder, new.url)] == [1, 0]
 
 
 def test_newer_file_without_a_counter_stays_and_so_does_the_mirrors(tmp_path):

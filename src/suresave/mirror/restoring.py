@@ -239,14 +239,13 @@ class Restorer:
                 temporary_files.discard(staged)
 
     def _move_in(self, moves: dict[str, File]) -> None:
+        """What is in the way may be another run's, or the only copy of one to go back to."""
         for source, file in moves.items():
             path = self._inside(file.name)
             folders.create(os.path.dirname(path))
-            if self._is_newer_here(file):
+            if self._is_newer_here(file) if file.points_to else os.path.lexists(path):
                 os.rename(path, aside := folders.moved_name(path))
-                self._remark(
-                    f"{path} was of an earlier step, but written later. It is now {aside}."
-                )
+                self._remark(f"{path} makes way for the mirror's, and is now {aside}.")
             os.replace(source, path)
             system.flush_folder(os.path.dirname(path))
 

@@ -17,7 +17,7 @@ from suresave.formats.names import is_folder_of_a_step, read_name
 from suresave.formats.pickle_nodes import by_name
 from suresave.mirror.record import Entry, File, is_plain, series_of
 from suresave.repair import candidates, resume_choice, shard_scan
-from suresave.storage import failed_saves, temporary_files
+from suresave.storage import failed_saves, folders, temporary_files
 
 SMALL_BYTES = 4 << 20
 POINTER_BYTES = 4096  # of a file such as `latest`
@@ -200,8 +200,9 @@ class _Scanner:
             for entry in entries:
                 name = posixpath.join(home, entry.name)
                 is_ours = entry.name.startswith(temporary_files.PREFIX)
+                is_aside = folders.is_moved(entry.name)
                 is_byproduct = _BYPRODUCT.search(entry.name.lower()) and not entry.is_dir()
-                if is_ours or is_byproduct or not is_plain(name):
+                if is_ours or is_aside or is_byproduct or not is_plain(name):
                     continue
                 with suppress(OSError):
                     if entry.is_symlink() and (real := os.path.realpath(entry)).startswith(top):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from contextlib import suppress
 
 from suresave.storage import faults, temporary_files
@@ -80,6 +81,10 @@ def rename(source: str, target: str) -> bool:
 def moved_name(name: str) -> str:
     """For what is in the way, and is not ours to delete."""
     return f"{name}.moved-{os.urandom(3).hex()}"
+
+
+def is_moved(name: str) -> bool:
+    return re.search(r"\.moved-[0-9a-f]{6}$", name) is not None
 
 
 def require_renames(home: str) -> None:
