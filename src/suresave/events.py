@@ -19,6 +19,8 @@ from typing import Any, Literal
 # Readers ignore kinds and fields that they do not know. A new version is one that they must not.
 VERSION = 1
 
+CHECKPOINT_FROM_BYTES = 1_000_000  # smaller files are protected alike, but pass without a word
+
 # Journals hold these names, so a kind never changes its meaning.
 Kind = Literal[
     # A run

@@ -20,13 +20,13 @@ import torch
 from suresave import events, phrasing
 from suresave.distributed.lockstep import CollectiveLockstep
 from suresave.errors import CheckpointError
+from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.frameworks import Adapter, Hook
 from suresave.policy import rehearsal
 from suresave.policy.skipped_updates import SkipWatch
 from suresave.protection import hooking, small_files, trainer_rehearsal
 from suresave.protection.hooking import Call
 from suresave.protection.protected_run import Run
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.storage import (
     failed_saves,
     folder_transaction,

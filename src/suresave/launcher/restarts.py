@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal
 
 from suresave.diagnosis.exit_status import NTSTATUS_CONTROL_C
 from suresave.errors import Cause
+from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.protection.run_log import Entry
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 
 if TYPE_CHECKING:
     from suresave.diagnosis.recurrence import Failure

@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from suresave import events, phrasing
+from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.storage import folders, targets
 
 _REPORTS, _DISK, _SAVING = "reports", "disk", "saving-"
 _KINDS = ("saved", "renamed", "rotated", "deleted", "failed")
-_NOTEWORTHY_BYTES = 1_000_000
 
 
 def state_folder(folder: str, url: str) -> str:
@@ -74,7 +74,7 @@ class Reports:
         line: dict[str, object] = {"kind": event.kind, "time": event.time, "name": name}
         if event.kind == "saved":
             best = [self.name_of(b) if isinstance(b, str) else b for b in details.get("best", ())]
-            line |= {"best": best, "is_large": details["nbytes"] >= _NOTEWORTHY_BYTES}
+            line |= {"best": best, "is_large": details["nbytes"] >= CHECKPOINT_FROM_BYTES}
             line |= {"is_checkpoint": _is_checkpoint(details)}
         if event.kind in ("saved", "renamed"):
             paths = [details["path"], *(file["path"] for file in details.get("files", ()))]
@@ -154,7 +154,9 @@ def _is_checkpoint(save: dict[str, Any]) -> bool:
 
 def warn_if_outside(mirrored: list[Reports], event: events.Event) -> None:
     path, nbytes = event.details.get("path", ""), event.details.get("nbytes", 0)
-    is_checkpoint = event.kind == "saved" and nbytes >= _NOTEWORTHY_BYTES and os.path.isabs(path)
+    is_checkpoint = (
+        event.kind == "saved" and nbytes >= CHECKPOINT_FROM_BYTES and os.path.isabs(path)
+    )
     if is_checkpoint and not any(each.name_of(os.path.join(path, "x")) for each in mirrored):
         covered = phrasing.listing(sorted({each.folder for each in mirrored}))
         words = f"{path} is not mirrored, as it lies outside {covered}."

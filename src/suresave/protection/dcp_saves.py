@@ -16,11 +16,11 @@ from typing import Any
 
 from suresave.distributed import internals
 from suresave.errors import CheckpointError
+from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.protection import hooking, save_holds
 from suresave.protection.hooking import Call, Seam
 from suresave.protection.protected_run import Run
 from suresave.protection.save_holds import SaveHold
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.storage import targets, temporary_files
 
 _PACKAGE = "torch.distributed.checkpoint"

@@ -16,6 +16,7 @@ import psutil
 
 from suresave import events, phrasing, saving, signals
 from suresave.errors import CheckpointError, Unsaved, also
+from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.formats import recognition
 from suresave.protection import (
     deletions,
@@ -33,7 +34,6 @@ from suresave.protection.keep.examination import Examination
 from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run
 from suresave.protection.renames import Written
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.storage import after_commit, targets, writer
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 from suresave.tensors import planning, walking

@@ -11,14 +11,14 @@ from functools import partial
 
 from suresave import events, phrasing
 from suresave.errors import CheckpointError, strict_refusal
-from suresave.events import Event
+from suresave.events import CHECKPOINT_FROM_BYTES, Event
 from suresave.formats.names import read_name, series_key
 from suresave.protection import journal, save_holds, summary
 from suresave.protection.keep import tracking
 from suresave.protection.keep.housekeeping import Housekeeper
 from suresave.protection.keep.traits import Traits
 from suresave.protection.run_log import Entry, RunLog
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES, Settings
+from suresave.protection.settings import Settings
 from suresave.protection.trainer_logs import Announcer
 from suresave.storage import folders, rescue, room, targets, temporary_files, volumes
 from suresave.storage.after_commit import AfterCommit

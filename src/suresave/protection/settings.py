@@ -17,7 +17,6 @@ VARIABLE = "SURESAVE_RUN"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 DEFAULT_WAIT_SECONDS = 3600
-CHECKPOINT_FROM_BYTES = 1_000_000  # smaller files are protected alike, but pass without a word
 
 _UNIT_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
 _UNIT_SECONDS |= {"second": 1, "minute": 60, "hour": 3600, "day": 86400}

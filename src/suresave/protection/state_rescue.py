@@ -14,7 +14,8 @@ from itertools import islice
 from suresave import events, phrasing
 from suresave.distributed.guard import exits
 from suresave.errors import Unsaved
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES, Settings
+from suresave.events import CHECKPOINT_FROM_BYTES
+from suresave.protection.settings import Settings
 from suresave.storage import rescue, targets, temporary_files, volumes, writer
 from suresave.tensors import planning, walking
 from suresave.tensors.planning import Prepared

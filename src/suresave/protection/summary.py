@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from suresave import events, phrasing
+from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.formats.names import read_name
 from suresave.protection.keep.housekeeping import Housekeeper
 from suresave.protection.run_log import Entry, RunLog
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.storage import failed_saves, folder_transaction, folders
 
 IN_MEMORY = "it went to a BytesIO, whose way to the disk suresave cannot see"

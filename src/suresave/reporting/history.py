@@ -4,9 +4,9 @@ import os
 import re
 from itertools import islice
 
+from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.formats.names import read_name, series_key
 from suresave.policy import forecast
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.reporting.mirror_state import Entry as Entry
 from suresave.reporting.mirror_state import MirrorState
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from suresave import phrasing
+from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.protection.keep.step_series import Match
 from suresave.protection.keep.tracking import SavedFile
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES
 from suresave.storage import folder_transaction, folders, targets
 
 _NOTES = (".json", ".txt", ".md", ".jinja", ".model", ".py", ".yaml")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import chain
 
 from suresave import events, phrasing
+from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.formats.names import Pattern, read_name
 from suresave.protection.keep import (
     callers,
@@ -22,7 +23,7 @@ from suresave.protection.keep.step_series import Match, Series
 from suresave.protection.keep.tracking import SavedFile, Tracker
 from suresave.protection.keep.traits import Traits
 from suresave.protection.run_log import Entry, RunLog
-from suresave.protection.settings import CHECKPOINT_FROM_BYTES, Settings
+from suresave.protection.settings import Settings
 from suresave.storage import folders, targets, volumes
 from suresave.storage.os import system
 
