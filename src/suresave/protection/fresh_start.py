@@ -256,7 +256,7 @@ class Watch:
         deletions.note_failure(None)
         if not settings.launched:  # it may be a notebook, whose process has other work
             raise SystemExit(1)
-        exits.briefly(lambda: (sys.stdout.flush(), sys.stderr.flush()))
+        exits.flush_output()
         os._exit(1)  # trainers swallow any exception, and save again in `finally`
 
 

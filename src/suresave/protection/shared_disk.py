@@ -25,5 +25,5 @@ def require(run: Run) -> None:
                 cause="bad-path",
                 traceback="",
             )
-            exits.briefly(lambda: (sys.stdout.flush(), sys.stderr.flush()))
+            exits.flush_output()
             os._exit(1)

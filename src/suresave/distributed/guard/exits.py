@@ -21,7 +21,7 @@ import psutil
 
 from suresave.distributed.guard import main_thread
 from suresave.distributed.guard.main_thread import format_error
-from suresave.storage import threads
+from suresave.storage.workers import in_time
 
 _OUTPUT_SECONDS = 1.0
 
@@ -152,22 +152,19 @@ def _wrap_os_exit() -> None:
 
 def briefly(action: Callable[[], object]) -> None:
     """For output, whose lock or pipe the stuck main thread may be holding."""
+    with suppress(Exception, SystemExit):  # a log handler may exit at an error
+        in_time(action, _OUTPUT_SECONDS)
 
-    def attempt() -> None:
-        with suppress(Exception):
-            action()
 
-    thread = threading.Thread(target=attempt, name="suresave-output", daemon=True)
-    if threads.try_to_start(thread):
-        thread.join(_OUTPUT_SECONDS)
-    else:
-        attempt()
+def flush_output() -> None:
+    """Before `os._exit`, which does not."""
+    briefly(lambda: (sys.stdout.flush(), sys.stderr.flush()))
 
 
 def end_process(code: int, rank_pids: Collection[int]) -> NoReturn:
     """From any thread: the main one may never return."""
     try:
-        briefly(lambda: (sys.stdout.flush(), sys.stderr.flush()))
+        flush_output()
         _kill_helpers(psutil.Process(), rank_pids)
     finally:
         stock_exit(code)
