@@ -54,8 +54,8 @@ class Sources:
 
     def is_in_place(self) -> bool:
         with suppress(OSError):
-            files = self.local.files.items()
-            return all(Stamp.of(os.stat(path_of(self._folder, n)))[:2] == s[:2] for n, s in files)
+            names = self.local.files
+            return all(self._is_as_seen(n, os.stat(path_of(self._folder, n))) for n in names)
         return False
 
     def deleted_bytes(self) -> int:
@@ -75,7 +75,7 @@ class Sources:
             try:
                 reader.read_into(offset, view)
             finally:  # it may be overwritten in place
-                if Stamp.of(os.fstat(reader.file.fileno()))[:2] != self.local.files[name][:2]:
+                if not self._is_as_seen(name, os.fstat(reader.file.fileno())):
                     raise Superseded
 
     def extent(self, name: str) -> Extent:
@@ -89,9 +89,13 @@ class Sources:
             reader = stack.enter_context(open_reader(path, direct=False))
         except (FileNotFoundError, NotADirectoryError):
             raise Superseded from None
-        if Stamp.of(os.fstat(reader.file.fileno()))[:2] != self.local.files[name][:2]:
+        if not self._is_as_seen(name, os.fstat(reader.file.fileno())):
             raise Superseded
         return reader
+
+    def _is_as_seen(self, name: str, status: os.stat_result) -> bool:
+        """By its size and its time."""
+        return Stamp.of(status)[:2] == self.local.files[name][:2]
 
 
 def _holds_by_links(folder: str) -> bool:

@@ -22,7 +22,7 @@ from suresave.repair.file_scan import check_data, open_scan
 from suresave.repair.shard_scan import OPAQUE, SHARDED_FORMAT, examine, open_folder
 from suresave.repair.shard_state import tree_of
 from suresave.storage import browsing, failed_saves, stores, urls
-from suresave.storage.urls import Result
+from suresave.storage.retries import Result
 
 Status = Literal["ok", "unverified", "damaged", "unreadable"]
 

@@ -2,25 +2,22 @@
 
 import errno
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from suresave.errors import SUMMARIES, BadFileError, CheckpointError, StorageError, in_context
 from suresave.storage import stores, targets
 from suresave.storage.reading import Extent, Reader, ReopeningReader
+from suresave.storage.retries import Result
 from suresave.storage.stores.folder_store import FolderStore
 from suresave.storage.stores.store import Store, Stored, failure
 from suresave.storage.targets import UrlTarget
 from suresave.storage.workers import for_each_index
 
-Result = TypeVar("Result")
-
 CONNECTIONS = 24
 _COPYING_CONNECTIONS = 8  # fsspec holds each reply in memory
-_S3 = re.compile(r"^s3a?:", re.IGNORECASE)
 RANGE_BYTES = 8 << 20  # at 85 MB/s a connection, it takes three times a request's latency
 _MOST_TRIES = 3
 _DAMAGE = ("corrupt-file", "truncated-file", "not-a-checkpoint")
@@ -45,7 +42,7 @@ def resolve(f: Any, verb: str) -> UrlTarget:
     shown = stores.without_secrets(url)
     with naming(verb, shown):
         store, key = stores.locate(url)
-    return UrlTarget(shown, _S3.sub("s3:", shown), store, key)
+    return UrlTarget(shown, stores.S3_URL.sub("s3://", shown), store, key)
 
 
 @contextmanager
@@ -97,7 +94,7 @@ class UrlReader(ReopeningReader):
         self.nbytes = stored.nbytes
         self.file = Extent(self, 0, self.nbytes).open()
         self.connections, self.range_bytes = _COPYING_CONNECTIONS, RANGE_BYTES
-        if _S3.match(store.shown):
+        if stores.S3_URL.match(store.shown):
             self.connections = CONNECTIONS
             if self.nbytes >= 4 * CONNECTIONS * RANGE_BYTES:  # still two for each connection
                 self.range_bytes *= 2

@@ -111,7 +111,21 @@ class Fetcher:
         return self._storages.pop(record.name)
 
     def _units(self, records: list[Record]) -> Iterator[_Unit]:
-        return _units(records)
+        batch: list[Record] = []
+        for record in records:
+            if not (record.nbytes and record.name.startswith(STORAGE_PREFIX)):
+                continue
+            if batch and (
+                is_large(record) or record.header_offset - batch[0].header_offset > _BATCH_BYTES
+            ):
+                yield _Unit(batch)
+                batch = []
+            if is_large(record):
+                yield _Unit([record])
+            else:
+                batch.append(record)
+        if batch:
+            yield _Unit(batch)
 
     def _await(self, unit: _Unit) -> None:
         self._schedule(unit)
@@ -293,24 +307,6 @@ def is_large(record: Record) -> bool:
 def _furthest_end(record: Record) -> int:
     """Where the data ends at the latest. A header's name and extra field have 16-bit lengths."""
     return min(record.end_offset, record.header_offset + (1 << 18) + record.nbytes)
-
-
-def _units(records: list[Record]) -> Iterator[_Unit]:
-    batch: list[Record] = []
-    for record in records:
-        if not (record.nbytes and record.name.startswith(STORAGE_PREFIX)):
-            continue
-        if batch and (
-            is_large(record) or record.header_offset - batch[0].header_offset > _BATCH_BYTES
-        ):
-            yield _Unit(batch)
-            batch = []
-        if is_large(record):
-            yield _Unit([record])
-        else:
-            batch.append(record)
-    if batch:
-        yield _Unit(batch)
 
 
 def _place_in_pickle(unit: _Unit) -> tuple[int, str]:

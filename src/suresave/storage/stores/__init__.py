@@ -13,7 +13,7 @@ from suresave.storage.stores.store import KeyTaken, Store, Stored, failure, open
 __all__ = ["KeyTaken", "Store", "Stored", "locate", "open_object", "open_store", "without_secrets"]
 
 _FILE_URL = re.compile(r"file://(localhost(?=/))?(/(?=[a-z]:))?", re.IGNORECASE)
-_S3_URL = re.compile(r"s3a?://", re.IGNORECASE)
+S3_URL = re.compile(r"^s3a?://", re.IGNORECASE)
 
 
 def open_store(url: str | os.PathLike[str]) -> Store:
@@ -22,7 +22,7 @@ def open_store(url: str | os.PathLike[str]) -> Store:
     if (path := _as_path(url)) is not None:
         return FolderStore(path)
     try:
-        if _S3_URL.match(url):
+        if S3_URL.match(url):
             from suresave.storage.stores.s3_store import S3Store
 
             return S3Store(url)
@@ -30,7 +30,7 @@ def open_store(url: str | os.PathLike[str]) -> Store:
 
         return FsspecStore(url)
     except ModuleNotFoundError as error:
-        wanted = '"suresave[s3]"' if _S3_URL.match(url) else "fsspec"
+        wanted = '"suresave[s3]"' if S3_URL.match(url) else "fsspec"
         words = f"{without_secrets(url)} needs {error.name}, which is not installed."
         raise failure(errno.EINVAL, f"{words}\nRun: pip install {wanted}") from None
     except RuntimeError as error:
