@@ -25,7 +25,8 @@ from suresave.formats.archive_reader import (
 )
 from suresave.formats.archive_writer import PAGE_ALIGNED_FROM_BYTES, TORCH_ALIGNMENT
 from suresave.storage import memory, urls
-from suresave.storage.buffers import CHUNK_BYTES, Arena, Buffer
+from suresave.storage.arena import Arena
+from suresave.storage.buffers import CHUNK_BYTES, Buffer
 from suresave.storage.reading import BLOCK_BYTES, whole_blocks
 from suresave.storage.threads import Condition
 from suresave.storage.workers import Workers
