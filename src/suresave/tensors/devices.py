@@ -13,6 +13,8 @@ from suresave.storage.buffers import Buffer
 
 _MOST_STORAGES_ON_HOST = 4  # those of which only some chunks are copied so far
 
+_distrusted: dict[torch.device, str] = {}
+
 
 class Piece(NamedTuple):
     storage: torch.UntypedStorage
@@ -112,6 +114,11 @@ def lane_for(device: torch.device) -> Lane | None:
     if device.type == "cpu":
         return None
     return CudaLane(device) if device.type == "cuda" else Lane(device)
+
+
+def distrusted() -> dict[torch.device, str]:
+    """The devices whose fast path has failed its check and is no longer used, each with why."""
+    return dict(_distrusted)
 
 
 def pinned_buffer(nbytes: int) -> Buffer:
