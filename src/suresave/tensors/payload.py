@@ -10,9 +10,10 @@ from suresave.errors import CheckpointError
 from suresave.storage.buffers import Buffer, BufferPool
 from suresave.storage.pipeline import Framer, Payload
 from suresave.tensors import devices
+from suresave.tensors.large_values import SplicedPickle
 
 # Bytes, or a storage with its device and the offset in it at which the data starts.
-Source = memoryview | tuple[torch.UntypedStorage, torch.device, int]
+Source = memoryview | SplicedPickle | tuple[torch.UntypedStorage, torch.device, int]
 
 # For a small copy, handing the GIL to another thread and back costs more than the copy.
 _RELEASE_GIL_FROM_BYTES = 32 << 10
@@ -66,6 +67,9 @@ class TensorPayload(Payload[Source]):
             source = self.sources[index]
             if isinstance(source, memoryview):
                 buffer.view[at : at + nbytes] = source[skipped : skipped + nbytes]
+                continue
+            if isinstance(source, SplicedPickle):
+                source.read_into(skipped, buffer.view[at : at + nbytes])
                 continue
             storage, device, base = source
             offset = base + skipped

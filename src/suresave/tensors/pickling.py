@@ -3,10 +3,12 @@
 import io
 import pickle
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from suresave.formats.manifest import Dropped
 from suresave.tensors import private, storages
+from suresave.tensors.large_values import SplicedPickle
 from suresave.tensors.storages import Collector
 from suresave.tensors.tracing import PROTOCOL, Unsaveable, trace
 
@@ -20,16 +22,21 @@ class Alteration(NamedTuple):
 
 @dataclass
 class Pickled:
-    data: memoryview
+    outline: bytes  # the same pickle, with its large values empty
+    data: memoryview | SplicedPickle
     collector: Collector
     dropped: list[Dropped] = field(default_factory=list)
     alteration: Alteration | None = None
 
 
-def pickle_state(state: object, *, drop: bool) -> Pickled:
-    """Raises `tracing.Unsaveable`, with the key path, for what cannot be saved."""
+def pickle_state(state: object, *, drop: bool, shorten: bool = False) -> Pickled:
+    """Raises `tracing.Unsaveable`, with the key path, for what cannot be saved.
+
+    `shorten` is for a trial: it cuts each large numpy array, bytes or bytearray to one item.
+    """
     lack = private.lacking_for_pickling()
-    new_collector = Collector if lack is None else storages.collectors(lack)
+    kind = Collector if lack is None else storages.collectors(lack)
+    new_collector = partial(kind, shorten=shorten)
     try:
         return _pickle_quickly(state, new_collector())
     except MemoryError:
@@ -44,7 +51,7 @@ def pickle_state(state: object, *, drop: bool) -> Pickled:
         stock_error.__traceback__ = None  # which leads to the frames that will hold it
         altering = (Alteration(each.dropped, stock_error) for each in drops if each.alters)
         dropped = [each.dropped for each in drops]
-        return Pickled(_contents(output), collector, dropped, next(altering, None))
+        return Pickled(*_contents(output, collector), collector, dropped, next(altering, None))
     except Unsaveable as problem:
         if problem.cause == "unpicklable":
             problem.stock_kind = type(stock_error)
@@ -63,9 +70,9 @@ def _pickle_quickly(state: object, collector: Collector) -> Pickled:
     pickler.persistent_id = collector.persistent_id  # type: ignore[method-assign]
     pickler.reducer_override = collector.reducer_override  # type: ignore[method-assign]
     pickler.dump(state)
-    return Pickled(_contents(output), collector)
+    return Pickled(*_contents(output, collector), collector)
 
 
-def _contents(output: io.BytesIO) -> memoryview:
+def _contents(output: io.BytesIO, collector: Collector) -> tuple[bytes, memoryview | SplicedPickle]:
     """It makes no copy. With `getbuffer`, newer Pythons complain or crash when they collect it."""
-    return memoryview(output.getvalue())
+    return collector.large_values.splice(output.getvalue())

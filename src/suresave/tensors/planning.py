@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 
@@ -51,8 +51,8 @@ class Prepared:
     plan: Plan
     payload: TensorPayload
     alteration: Alteration | None = None
-    pickled: bytes | None = None  # of an archive
-    tensor_bytes: int = -1  # unless its bytes were made already
+    pickled: bytes | None = None  # of an archive, with its large values empty
+    tensor_bytes: int = -1  # and those of large values, unless its bytes were made already
 
 
 def prepare(
@@ -100,8 +100,8 @@ def prepare(
         Plan(layout.nbytes, [value.key for value in dropped], warnings),
         TensorPayload(layout.nbytes, sources, layout.data_offsets, sizes, layout.framer),
         pickled.alteration,
-        cast(bytes, pickled.data.obj),
-        sum(collector.sizes),
+        pickled.outline,
+        sum(collector.sizes) + collector.large_values.nbytes,
     )
 
 

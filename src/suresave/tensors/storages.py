@@ -14,6 +14,7 @@ import torch
 from suresave import events, phrasing
 from suresave.errors import Cause
 from suresave.tensors import private
+from suresave.tensors.large_values import LargeValues
 
 # The dtypes whose plain tensors are reduced here. torch's own, general route takes several times
 # as long, which shows with many small tensors. A test holds the two pickles equal.
@@ -57,7 +58,8 @@ class _Reference:
 class Collector:
     """Gives a pickler its `persistent_id` and `reducer_override`, and keeps what they find."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, shorten: bool = False) -> None:
+        self.large_values = LargeValues(shorten=shorten)
         self.storages: list[torch.UntypedStorage] = []
         self.devices: list[torch.device] = []
         self.sizes: list[int] = []  # as the pickle has them, whatever happens to a storage later
@@ -75,6 +77,8 @@ class Collector:
             return value.persistent_id  # type: ignore[no-any-return]
         if issubclass(kind, private.STORAGE_TYPES):
             return self._refer(*private.describe_storage(value))
+        if kind is bytes or kind is bytearray:
+            return self.large_values.persistent_id(value)
         return None
 
     def reducer_override(self, value: Any) -> Any:
@@ -82,7 +86,7 @@ class Collector:
             if _is_ordinary(value):
                 return self._reduce(value, *common)
         elif not issubclass(type(value), torch.Tensor):
-            return NotImplemented
+            return self.large_values.reducer_override(value)
         self._check_any(value)
         return NotImplemented
 
@@ -195,7 +199,7 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
-def collectors(lack: str) -> Callable[[], Collector]:
+def collectors(lack: str) -> type[Collector]:
     """What makes a collector for each pass over a state. `lack` says what torch is missing."""
     global _has_warned
     try:
@@ -224,13 +228,13 @@ def collectors(lack: str) -> Callable[[], Collector]:
 class _TorchCollector(Collector):
     """Checks and numbers the storages. All that the pickle says about them comes from torch."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, shorten: bool = False) -> None:
+        super().__init__(shorten=shorten)
         self._describe = _persistent_id_of_torch_save()
 
     def persistent_id(self, value: Any) -> tuple[object, ...] | None:
         if not issubclass(type(value), private.STORAGE_TYPES):
-            return None
+            return super().persistent_id(value)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a typed storage is deprecated
             storage = value.untyped()
@@ -242,7 +246,7 @@ class _TorchCollector(Collector):
     def reducer_override(self, value: Any) -> Any:
         if issubclass(type(value), torch.Tensor):
             self._check_any(value)
-        return NotImplemented
+        return self.large_values.reducer_override(value)
 
 
 class _Reached(Exception):

@@ -4,6 +4,7 @@ import io
 import pickle
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,15 +17,27 @@ _MOST_COPIED_BYTES = 1 << 20
 
 
 def load(value: object) -> Any:
-    """What a load would return, or raise. The values of a device's large tensors are made up."""
+    """What a load would return, or raise.
+
+    The values of a device's large tensors are made up, and large arrays and bytes may be cut short.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            return private.unpickle_records(_Records(pickle_state(value, drop=False)), "cpu", True)
+            return _unpickle(value)
         except private.ReaderRefused:
             torch.save(value, buffer := io.BytesIO())
             buffer.seek(0)
             return torch.load(buffer, map_location="cpu", weights_only=True)
+
+
+def _unpickle(value: object) -> Any:
+    pickled = pickle_state(value, drop=False, shorten=True)
+    if pickled.collector.large_values.nbytes:
+        with suppress(Exception):  # a class may insist on all of its data
+            return private.unpickle_records(_Records(pickled), "cpu", True)
+        pickled = pickle_state(value, drop=False)
+    return private.unpickle_records(_Records(pickled), "cpu", True)
 
 
 def accepts(module: str, name: str) -> bool:
