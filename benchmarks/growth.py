@@ -17,7 +17,7 @@ import suresave
 SMALL_FILES = """
 state = torch.zeros(2500)
 def work():
-    for number in range(2000):
+    for number in range(20_000):
         torch.save(state, f"sample_{number}.pt")
 """
 ROTATION = """
@@ -30,24 +30,24 @@ def work():
 """
 JOB = """
 import os, time, torch
-{}
+{source}
 torch.save(0, "warm.pt")
-began = time.process_time()
+began = time.{clock}()
 work()
-print(time.process_time() - began)
+print(time.{clock}() - began)
 """
 CROWD = 20_000
 
 
-def job_cpu_seconds(
-    folder: Path, source: str, options: list[str] | None, entries: int = 0
+def job_seconds(
+    folder: Path, clock: str, source: str, options: list[str] | None, entries: int = 0
 ) -> float:
     """`options` are those of `suresave run`, or None for stock."""
     harness.clear(folder)
     for number in range(entries):
         (folder / f"{number}.png").touch()
     launcher = [] if options is None else ["-m", "suresave", "run", *options, "--", sys.executable]
-    command = [sys.executable, *launcher, "-c", JOB.format(source)]
+    command = [sys.executable, *launcher, "-c", JOB.format(source=source, clock=clock)]
     return float(subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout)
 
 
@@ -76,7 +76,8 @@ def main() -> None:
     harness.clear(folder)
     logging.disable()
     warnings.simplefilter("ignore")
-    job = partial(job_cpu_seconds, folder)
+    job = partial(job_seconds, folder, "process_time")
+    small_files = partial(job_seconds, folder, "perf_counter", SMALL_FILES)
     by_itself, by_keep = (ROTATION.format(by_itself=each) for each in (True, False))
     tables = {
         ("A Checkpointer's save, by the checkpoints in its folder", "ms"): {
@@ -85,10 +86,10 @@ def main() -> None:
         ("Dropping from nested tuples, by their depth", "ms"): {
             f"{depth} levels": partial(drop_milliseconds, depth) for depth in (8, 12, 48)
         },
-        ("2,000 files of 10 kB", "CPU s"): {
-            "stock": partial(job, SMALL_FILES, None),
-            "run": partial(job, SMALL_FILES, []),
-            "run --keep": partial(job, SMALL_FILES, keep),
+        ("20,000 files of 10 kB", "s"): {
+            "stock": partial(small_files, None),
+            "run": partial(small_files, []),
+            "run --keep": partial(small_files, keep),
         },
         (f"200 saves of 1.2 MB, rotated among {CROWD:,} other files", "CPU s"): {
             "stock": partial(job, by_itself, None, CROWD),

@@ -11,6 +11,7 @@ import os
 import pathlib
 import shutil
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
@@ -42,24 +43,35 @@ _watches: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
     stock = torch.save
     signature = inspect.signature(stock)
+    names = list(signature.parameters)
 
     is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False)
 
+    def bind_and_save(args: tuple[Any, ...], kwargs: dict[str, Any], module: str) -> Any:
+        if len(args) == 2 and not kwargs:  # as nearly always, and `bind` is slow
+            call = inspect.BoundArguments(signature, OrderedDict(zip(names, args, strict=False)))
+        else:
+            try:
+                call = signature.bind(*args, **kwargs)
+            except TypeError:
+                return stock(*args, **kwargs)
+        return _save(run, stock, call, module)
+
+    untraced_save: Callable[..., Any] = bind_and_save
+
     @functools.wraps(stock)
     def save(*args: Any, **kwargs: Any) -> Any:
+        nonlocal untraced_save
         caller = None if is_compiling() else sys._getframe().f_back
         module = str(caller.f_globals.get("__name__")) if caller else ""
         # How a tensor is pickled, which is very frequent, and our own use: no checkpoints.
         if module == "torch.storage" or hooking.is_ours(caller):
             return stock(*args, **kwargs)
-        return untraced(bind_and_save)(args, kwargs, module)
-
-    def bind_and_save(args: tuple[Any, ...], kwargs: dict[str, Any], module: str) -> Any:
-        try:
-            call = signature.bind(*args, **kwargs)
-        except TypeError:
-            return stock(*args, **kwargs)
-        return _save(run, stock, call, module)
+        if caller is None:
+            return untraced(bind_and_save)(args, kwargs, module)
+        if untraced_save is bind_and_save:  # wrapping it costs as much as a small save
+            untraced_save = untraced(bind_and_save)
+        return untraced_save(args, kwargs, module)
 
     rebind(stock, save)
     _alias_builtin(stock, save)

@@ -19,6 +19,7 @@ from suresave.errors import CheckpointError, Unsaved, also
 from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.formats import recognition
 from suresave.protection import (
+    bursts,
     deletions,
     fresh_start,
     opening,
@@ -164,13 +165,11 @@ def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> 
             prepared = save.prepare(target.shown)
             if prepared.alteration is None:
                 nbytes = prepared.plan.nbytes
-                in_burst = handle is None and _before_writing(run, target, nbytes)
-                examination = None if in_burst else _examine(run, save.state, nbytes, prepared)
-                policy = run.policy(flush=not (in_burst or handle))
-                if policy.is_strict and recognition.is_temporary(target.shown):
-                    policy = replace(policy, is_strict=bool(_size_of(target.path)))
+                if handle is None and _before_writing(run, target, nbytes):
+                    return _write_in_burst(run, prepared, target)
+                examination = _examine(run, save.state, nbytes, prepared)
+                options = _options_for(run, target, flush=handle is None)
                 place = target if handle is None else handle.as_target(nbytes)
-                options = saving.Options(policy, is_counted=False)
                 outcome = saving.run_save(prepared, place, options).outcome
     except (CheckpointError, Unprotectable):
         raise
@@ -186,17 +185,37 @@ def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> 
             raise prepared.alteration.stock_error
         finally:
             del prepared  # a cycle through this frame would keep the state alive
-    if prepared.plan.dropped or nbytes >= CHECKPOINT_FROM_BYTES:
-        for message in prepared.plan.warnings:
-            events.warning("state", f"Saving {target.shown}: {message}", once=message)
-    if not in_burst:
-        resume_warnings.warn_if_unusable(run, target.shown, save.state, prepared)
+    _warn_of_the_state(target.shown, prepared.plan)
+    resume_warnings.warn_if_unusable(run, target.shown, save.state, prepared)
     small_files.warn_of(outcome)
     if handle is None:
-        _report(run, target, nbytes, began, outcome.flaw, in_burst, examination)
+        _report(run, target, nbytes, began, outcome.flaw, examination)
     else:
         _warn_if_not_finite(run, target.shown, examination)
         handle.traits = examination.traits() if examination else None
+    return None
+
+
+def _write_in_burst(run: Run, prepared: Prepared, target: PathTarget | OpenFileTarget) -> None:
+    """It is neither flushed nor examined, and only counted."""
+    if not (isinstance(target, PathTarget) and bursts.try_to_write(prepared.payload, target)):
+        options = _options_for(run, target, flush=False)
+        small_files.warn_of(saving.run_save(prepared, target, options).outcome)
+    _warn_of_the_state(target.shown, prepared.plan)
+    run.saved_in_burst(cast(str, target.path))
+
+
+def _options_for(run: Run, target: PathTarget | OpenFileTarget, *, flush: bool) -> saving.Options:
+    policy = run.policy(flush=flush)
+    if policy.is_strict and recognition.is_temporary(target.shown):
+        policy = replace(policy, is_strict=bool(_size_of(target.path)))
+    return saving.Options(policy, is_counted=False)
+
+
+def _warn_of_the_state(shown: str, plan: planning.Plan) -> None:
+    if plan.dropped or plan.nbytes >= CHECKPOINT_FROM_BYTES:
+        for message in plan.warnings:
+            events.warning("state", f"Saving {shown}: {message}", once=message)
 
 
 def _write_by_stock(run: Run, save: Save, target: PathTarget | OpenFileTarget, reason: str) -> Any:
@@ -210,12 +229,14 @@ def _write_by_stock(run: Run, save: Save, target: PathTarget | OpenFileTarget, r
         resume_warnings.warn_if_unusable(run, target.shown, save.state, None, target.path)
     else:
         result, flaw = stock_saves.to_an_open_file(run, save, target, estimate)
+    if in_burst:
+        run.saved_in_burst(cast(str, target.path))
+        return result
     with suppress(OSError):
         nbytes = os.stat(
             target.path if isinstance(target, PathTarget) else target.file.fileno()
         ).st_size
-        examination = None if in_burst else _examine(run, save.state, nbytes, None)
-        _report(run, target, nbytes, began, flaw, in_burst, examination)
+        _report(run, target, nbytes, began, flaw, _examine(run, save.state, nbytes, None))
     return result
 
 
@@ -277,13 +298,9 @@ def _report(
     nbytes: int,
     began: float,
     flaw: str,
-    in_burst: bool,
     examination: Examination | None,
 ) -> None:
     with run.keeping_track(target.shown):
-        if in_burst and target.path is not None:
-            run.saved_in_burst(target.path)
-            return
         _warn_if_not_finite(run, target.shown, examination)
         traits = examination.traits() if examination else run.buffered_traits.get(nbytes, Traits())
         seconds = time.perf_counter() - began

@@ -25,6 +25,13 @@ from suresave.protection import journal, liveness
 from suresave.signals.handlers import NUMBERS
 from suresave.storage.os import system
 
+if sys.platform == "win32":
+    _EXCLUSIVE = _SHARED = _NONE = 0
+else:
+    import fcntl
+
+    _EXCLUSIVE, _SHARED, _NONE = fcntl.LOCK_EX, fcntl.LOCK_SH | fcntl.LOCK_NB, fcntl.LOCK_UN
+
 Entry = dict[str, Any]
 
 _EVENTS = "events"
@@ -105,7 +112,7 @@ class RunLog:
         """That of a request to the whole run, or to a parent of this process. Else 0."""
         if first := self._read(_STOP)[:1]:
             return signal.SIGTERM if first == b"." else first[0]  # an earlier launcher's mark
-        for number in NUMBERS:
+        for number in NUMBERS if self._is_any_locked(_ASKS * _PART_BYTES, 0) else ():
             if self._is_locked(_ASKS + number):
                 with suppress(psutil.Error):
                     parents = psutil.Process().parents()
@@ -190,27 +197,26 @@ class RunLog:
 
     def _set_own_lock(self, part: int, *, is_true: bool) -> None:
         with suppress(OSError):
-            self._lock_bytes(
-                "exclusive" if is_true else "none", part * _PART_BYTES + os.getpid(), 1
-            )
+            self._lock_bytes(_EXCLUSIVE if is_true else _NONE, part * _PART_BYTES + os.getpid(), 1)
 
     def _is_locked(self, part: int, pid: int | None = None) -> bool:
         start, nbytes = part * _PART_BYTES + (pid or 0), _PART_BYTES if pid is None else 1
+        return self._is_any_locked(start, nbytes)
+
+    def _is_any_locked(self, start: int, nbytes: int) -> bool:
+        """With no `nbytes`, from `start` on."""
         try:
-            self._lock_bytes("shared", start, nbytes)
-            self._lock_bytes("none", start, nbytes)
+            self._lock_bytes(_SHARED, start, nbytes)
+            self._lock_bytes(_NONE, start, nbytes)
         except OSError as error:
             return self._locks_fd is not None and error.errno in (errno.EAGAIN, errno.EACCES)
         return False
 
-    def _lock_bytes(self, how: str, start: int, nbytes: int) -> None:
+    def _lock_bytes(self, how: int, start: int, nbytes: int) -> None:
         if sys.platform != "win32" and self._folder is not None:
-            import fcntl
-
             if self._locks_fd is None:
                 self._locks_fd = os.open(os.path.join(self._folder, _LOCKS), os.O_RDWR)
-            ways = {"exclusive": fcntl.LOCK_EX, "shared": fcntl.LOCK_SH | fcntl.LOCK_NB}
-            fcntl.lockf(self._locks_fd, ways.get(how, fcntl.LOCK_UN), nbytes, start)
+            fcntl.lockf(self._locks_fd, how, nbytes, start)
 
     def _append(self, name: str, data: bytes) -> bool:
         return self._folder is not None and bool(
@@ -219,7 +225,10 @@ class RunLog:
 
     def _read(self, name: str, offset: int = 0) -> bytes:
         if self._folder is not None:
-            with suppress(OSError), open(os.path.join(self._folder, name), "rb") as file:
-                file.seek(offset)
-                return file.read()
+            path = self._folder + os.sep + name
+            with suppress(OSError):
+                if os.stat(path).st_size > offset:  # each save asks, and mostly there is nothing
+                    with open(path, "rb") as file:
+                        file.seek(offset)
+                        return file.read()
         return b""

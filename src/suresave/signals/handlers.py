@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from itertools import compress
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -70,6 +71,11 @@ def take_over(ours: Handler, changed: Callable[[], None]) -> None:
 def of_the_program(number: int) -> Handler | None:
     handler = _signal.getsignal(number)
     return handler if callable(handler) else None
+
+
+def with_a_function(numbers: list[int]) -> list[int]:
+    """Those that have one in Python's table, ours included. Quick, as each save asks for all."""
+    return list(compress(numbers, map(callable, map(_stock_get, numbers))))
 
 
 def catch(is_on: bool) -> None:

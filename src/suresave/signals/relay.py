@@ -12,6 +12,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
+from suresave.signals import handlers
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -39,7 +41,7 @@ def transparent(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
             return function(*args, **kwargs)
         relays: dict[int, functools.partial[None]] = {}
         try:
-            for number in _NUMBERS:
+            for number in handlers.with_a_function(_NUMBERS):
                 handler = _signal.getsignal(number)
                 if callable(handler) and handler is not signal.default_int_handler:
                     relays[number] = functools.partial(_relay, handler)

@@ -4,6 +4,7 @@ The bytes come from our pipeline, or from other code that is given a path or a d
 """
 
 import errno
+import functools
 import os
 import stat
 import threading
@@ -193,6 +194,39 @@ class AtomicFile:
         fd, self._fd = self._fd, None
         if fd is not None:
             close(fd)
+
+
+def try_to_create(target: PathTarget, make_data: Callable[[], memoryview]) -> bool:
+    """The short way for a small file whose name is free: write it nameless, then name it.
+
+    It is not flushed. False at anything unusual, and then nothing is left: an `AtomicFile` can
+    replace a file, does without nameless ones, and lets its caller tell what is wrong.
+    """
+    folder = target.folder
+    if folder in _awkward_folders or (fd := system.open_nameless(folder, 0o666)) is None:
+        return False
+    try:
+        data = make_data()
+        os.write(fd, data)
+        os.close(os.dup(fd))  # some mounts report errors only at a close
+        status = os.fstat(fd)
+        if status.st_size != len(data):
+            return False
+        _check_once(folder, status.st_dev)
+        system.name_file(fd, target.path)  # which never replaces
+    except OSError:
+        return False
+    finally:
+        with suppress(OSError):
+            os.close(fd)
+    return True
+
+
+@functools.lru_cache(maxsize=4096)
+def _check_once(folder: str, device: int) -> None:
+    """A mount that has gone shows as another device."""
+    volumes.require_mounted(folder)
+    temporary_files.sweep(folder)
 
 
 def copy(source: str, target: str) -> None:

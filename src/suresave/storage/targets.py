@@ -86,9 +86,10 @@ def is_url(path: str) -> bool:
 
 def names_a_stream(path: str) -> bool:
     """Whether NTFS would take it, as it takes 12:30.pt, for a hidden stream of another file."""
+    if os.name != "nt":
+        return False
     folder, name = os.path.split(path)
-    is_else_sound = not system.name_problem(os.path.join(folder, name.replace(":", "-", 1)))
-    return os.name == "nt" and ":" in name and is_else_sound
+    return ":" in name and not system.name_problem(os.path.join(folder, name.replace(":", "-", 1)))
 
 
 def local_path(path: Any, verb: str) -> str:
@@ -147,6 +148,8 @@ def in_place_of_link(path: str) -> PathTarget:
 def real_path(path: str) -> str:
     with suppress(OSError):  # some Windows drives, such as RAM disks, cannot say where a path leads
         path = os.path.realpath(path)
+        if os.name == "posix":
+            return path
     return system.native_path(os.path.abspath(path))  # which on Windows drops a trailing dot
 
 
