@@ -151,6 +151,7 @@ class Capture:
         found = walking.tensors_in(self.state[entry.name])
         tensors = [tensor for _, tensor in found if isinstance(tensor, torch.Tensor)]
         nbytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        nbytes += _bytes_in(self.state[entry.name])
         return nbytes <= _MOST_PERSONAL_BYTES and not any(map(is_dtensor, tensors))
 
     def own_part(self, ranks: Sequence[Personal] = ()) -> dict[str, Any]:
@@ -195,6 +196,12 @@ def require_alike(shape_digests: Sequence[str]) -> None:
                 f"Rank {rank}'s model has other tensors than rank 0's, so one copy cannot stand "
                 "for both. Checkpointer needs a state that is replicated or made of DTensors.",
             )
+
+
+def _bytes_in(value: object) -> int:
+    leaves: list[object] = []
+    walking.rebuilt(value, lambda _, leaf: leaves.append(leaf))
+    return sum(len(leaf) for leaf in leaves if isinstance(leaf, (bytes, bytearray)))
 
 
 def _packed(value: object, notes: list[Note]) -> bytes:

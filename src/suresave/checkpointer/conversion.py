@@ -7,6 +7,7 @@ tensors, with a note from which a resume rebuilds them.
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class Converter:
         numpy = sys.modules.get("numpy")
         if numpy and kind is numpy.ndarray and value.dtype.kind in "biufcSUMm":
             self.notes.append((path, "array", value.dtype.str, value.shape))
-            return _tensor_of(numpy.require(value, requirements=["C", "W"]))
+            return _tensor_of(value)
         if numpy and isinstance(value, numpy.generic) and type(item := value.item()) in _PLAIN:
             self.notes.append((path, "scalar", value.dtype.str, ()))
             return item
@@ -92,10 +93,19 @@ def _original(saved: Any, note: Note, live: Callable[[], Any]) -> Any:
 
     if kind == "scalar":
         return numpy.array(saved, dtype=dtype)[()]
-    return saved.numpy().reshape(-1).view(dtype).reshape(shape)
+    array = saved.numpy()
+    return array if array.dtype == dtype else array.reshape(-1).view(dtype).reshape(shape)
 
 
 def _tensor_of(array: Any) -> torch.Tensor:
+    """On the array's own memory, unless that has gaps."""
+    import numpy
+
+    if not (array.flags.forc and min(array.strides, default=0) >= 0):
+        array = array.copy()
+    elif not array.flags.writeable:  # of which torch would warn. Nothing writes to the tensor
+        interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+        array = numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
     try:
         return torch.from_numpy(array)
     except (TypeError, ValueError):  # a dtype or byte order that torch lacks
