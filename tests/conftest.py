@@ -29,7 +29,7 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 if hasattr(signal, "SIGQUIT"):
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
-pytest.register_assert_rewrite("tests.rigs", "tests.states")
+pytest.register_assert_rewrite("tests.gpus", "tests.rigs", "tests.states")
 
 from tests import rigs, servers  # noqa: E402
 from tests.proxy import Proxy  # noqa: E402
@@ -44,6 +44,23 @@ def pytest_collection_modifyitems(config, items):
     if with_clients and not servers.is_isolated():
         items[:] = [item for item in items if not item.get_closest_marker("stores")]
         config.hook.pytest_deselected(items=with_clients)
+
+
+def pytest_generate_tests(metafunc):
+    if "gpu" in metafunc.fixturenames:
+        from tests import gpus
+
+        metafunc.parametrize("gpu", ["simulated", gpus.on("cuda")], indirect=True)
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """The test runs on a simulated CUDA device, and on a real one if there is one."""
+    from tests import gpus
+
+    device = gpus.start(request.param, monkeypatch)
+    yield device
+    device.close()
 
 
 @pytest.fixture

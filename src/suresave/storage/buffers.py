@@ -18,15 +18,15 @@ class Buffer:
 
     def __init__(self, nbytes: int) -> None:
         try:
-            self._memory = system.map_memory(nbytes, scratch=True)
+            self.mapping = system.map_memory(nbytes, scratch=True)
         except OSError as error:  # not to be taken for a fault of the disk
             raise MemoryError(f"cannot map {nbytes} bytes") from error
-        self.view = memoryview(self._memory)
+        self.view = memoryview(self.mapping)
         self.address = address_of(self.view)
 
     def rest(self) -> bool:
         """Say that the contents are not needed. True if the memory now counts as free."""
-        return system.lend_back(self._memory)
+        return system.lend_back(self.mapping)
 
 
 def address_of(view: memoryview) -> int:
@@ -52,7 +52,13 @@ class BufferPool:
         self._busy_count = 0
 
     def take(self, wanted: int) -> list[Buffer]:
-        """Up to `wanted` buffers: fewer, or none, when memory is short."""
+        """Up to `wanted` buffers: fewer, or none, when memory is short.
+
+        Call it on the trainer's thread, as a GPU's pool pins them.
+        """
+        return self._take(wanted)
+
+    def _take(self, wanted: int) -> list[Buffer]:
         with self._lock:
             held = self._busy_count + (0 if self._idle_counts_as_free else len(self._idle))
             allowed = max(0, (_own_free_bytes() // CHUNK_BYTES + held) // 2 - self._busy_count)
@@ -67,13 +73,17 @@ class BufferPool:
             return taken
 
     def warm(self, nbytes: int) -> None:
-        """Have buffers ready for a file of this size, so that the first save costs no more."""
-        buffers = self.take(-(-nbytes // CHUNK_BYTES))
+        """Have buffers ready for a file of this size, for the first save. Any thread may call it."""
+        buffers = self._take(-(-nbytes // CHUNK_BYTES))
         try:
             for buffer in buffers:
                 ctypes.memset(buffer.address, 0, CHUNK_BYTES)
         finally:
             self.give_back(buffers)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._idle = []
 
     def give_back(self, buffers: list[Buffer]) -> None:
         if not buffers:

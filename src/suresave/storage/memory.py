@@ -1,6 +1,7 @@
 """How much host memory is really free."""
 
 import os
+import platform
 import re
 import sys
 
@@ -11,6 +12,8 @@ from suresave.storage.os import system
 # A thread takes a stack and a malloc arena out of the address space, not only its buffer.
 _ADDRESS_SPACE_FOR_THREADS_BYTES = 1 << 30
 _MEMORY_FOR_THREADS_BYTES = 128 << 20
+# WSL has been seen to refuse pinned memory from 500 MB on, whatever the machine has.
+_PINNABLE_UNDER_WSL_BYTES = 128 << 20
 
 
 def free_bytes() -> int:
@@ -26,6 +29,14 @@ def is_starved() -> bool:
     if spare is not None and spare < _ADDRESS_SPACE_FOR_THREADS_BYTES:
         return True
     return free_bytes() < _MEMORY_FOR_THREADS_BYTES
+
+
+def pinnable_bytes() -> int:
+    """How much this process may pin for a GPU, and still leave room for a DataLoader's batches."""
+    if "microsoft" in platform.release().lower() or os.path.exists("/dev/dxg"):  # any WSL kernel
+        return _PINNABLE_UNDER_WSL_BYTES // local_rank_count()
+    # Windows lets a GPU have half of the memory at most.
+    return psutil.virtual_memory().total // (4 if os.name == "nt" else 2) // local_rank_count()
 
 
 def local_rank_count() -> int:

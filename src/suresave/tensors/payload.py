@@ -9,7 +9,7 @@ import torch
 from suresave.errors import CheckpointError
 from suresave.storage.buffers import Buffer, BufferPool
 from suresave.storage.pipeline import Framer, Payload
-from suresave.tensors import devices
+from suresave.tensors import devices, pinning
 from suresave.tensors.large_values import SplicedPickle
 
 # Bytes, or a storage with its device and the offset in it at which the data starts.
@@ -22,7 +22,6 @@ _memmove_with_gil = ctypes.PYFUNCTYPE(
 )(ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0)
 
 _plain_pool = BufferPool(Buffer)
-_pinned_pools: dict[torch.device, BufferPool] = {}
 
 
 class TensorPayload(Payload[Source]):
@@ -41,6 +40,8 @@ class TensorPayload(Payload[Source]):
         self._lanes = {device: lane for device in used if (lane := devices.lane_for(device))}
         on_cuda = (d for d, lane in self._lanes.items() if isinstance(lane, devices.CudaLane))
         self._cuda_device = next(on_cuda, None)
+        if self._cuda_device is not None:
+            pinning.pinned.prepare_scratch(self._cuda_device, nbytes)
         self._waits = True
         # Any other lane would fetch a whole storage for each slice.
         self.refills_cheaply = all(
@@ -50,23 +51,17 @@ class TensorPayload(Payload[Source]):
     @property
     def pool(self) -> BufferPool:
         """Where a background save of this payload gets its buffers."""
-        if (device := self._cuda_device) is None:
-            return _plain_pool
-        if device not in _pinned_pools:
-            _pinned_pools[device] = BufferPool(lambda nbytes: _pinned_for(device, nbytes))
-        return _pinned_pools[device]
+        return _plain_pool if self._cuda_device is None else pinning.pinned.pool(self._cuda_device)
 
     def new_buffer(self, nbytes: int) -> Buffer:
-        return (
-            Buffer(nbytes) if self._cuda_device is None else _pinned_for(self._cuda_device, nbytes)
-        )
+        return Buffer(nbytes) if self._cuda_device is None else pinning.pinned.scratch(nbytes)
 
     def fill(self, buffer: Buffer, start: int, stop: int) -> None:
         lanes, on_devices = self._lanes, dict[torch.device, list[devices.Piece]]()
         for index, skipped, at, nbytes in self.pieces(start, stop):
             source = self.sources[index]
             if isinstance(source, memoryview):
-                buffer.view[at : at + nbytes] = source[skipped : skipped + nbytes]
+                _copy_view(buffer, at, source[skipped : skipped + nbytes], nbytes)
                 continue
             if isinstance(source, SplicedPickle):
                 source.read_into(skipped, buffer.view[at : at + nbytes])
@@ -90,17 +85,16 @@ class TensorPayload(Payload[Source]):
 
     @contextmanager
     def queued(self) -> Iterator[None]:
-        """Within this, a fill only queues its device copies, ahead of the caller's later work."""
+        """Within this, a fill only queues its device copies. They are done when it ends."""
         self._waits = False
         try:
             yield
         finally:
             self._waits = True
-            for lane in self._lanes.values():
-                lane.fence()
+            self.drain()
 
     def drain(self) -> None:
-        """Wait for the copies that were queued."""
+        """Wait for the copies that were queued. After `queued` it makes no call to a device."""
         for lane in self._lanes.values():
             lane.drain()
 
@@ -109,6 +103,14 @@ class TensorPayload(Payload[Source]):
         self.sources = ()
 
 
-def _pinned_for(device: torch.device, nbytes: int) -> Buffer:
-    with torch.cuda.device(device):
-        return devices.pinned_buffer(nbytes)
+def _copy_view(buffer: Buffer, at: int, view: memoryview, nbytes: int) -> None:
+    if nbytes < _RELEASE_GIL_FROM_BYTES or view.nbytes != nbytes or not view.c_contiguous:
+        buffer.view[at : at + nbytes] = view
+        return
+    # ctypes itself gives no address of read-only memory.
+    described = (ctypes.c_void_p * 16)()  # a Py_buffer, which starts with the address
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), described, 0)
+    try:
+        ctypes.memmove(buffer.address + at, described[0], nbytes)
+    finally:
+        ctypes.pythonapi.PyBuffer_Release(described)

@@ -1,4 +1,4 @@
-"""The global generators of Python, numpy, torch and CUDA."""
+"""The global generators of Python, numpy, torch and its devices."""
 
 import ctypes
 import random
@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 import torch
+
+from suresave.tensors import devices
 
 _MT19937_BYTES = 624 * 4 + 4  # its words, and its place in them
 _numpy_seen: tuple[bytes, dict[str, Any]] = b"", {}
@@ -16,8 +18,10 @@ def peek() -> dict[str, Any]:
     state: dict[str, Any] = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if (numpy := sys.modules.get("numpy")) is not None:
         state["numpy"] = _numpy_state(numpy)
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state_all()
+    for kind, backend in devices.backends().items():
+        state[kind] = backend.get_rng_state_all()
+    if _has_mps():
+        state["mps"] = torch.mps.get_rng_state()
     return state
 
 
@@ -31,13 +35,39 @@ def capture() -> dict[str, Any]:
         if state["numpy"]["bit_generator"] == "MT19937":
             inner = state["numpy"]["state"]
             inner["key"] = inner["key"].astype("int64")  # torch 2.0 opens no file with a uint32
+    used = {kind: devices.in_use(backend) for kind, backend in devices.backends().items()}
+    if own := {kind: indices[0] for kind, indices in used.items() if indices}:
+        state["own_device"] = own
     return state
 
 
 def restore(state: dict[str, Any]) -> None:
     restore_host(state)
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    for kind in ("cuda", "xpu"):
+        if kind in state and (backend := getattr(torch, kind, None)) and backend.is_available():
+            _restore_devices(backend, state[kind], state.get("own_device", {}).get(kind))
+    if "mps" in state and _has_mps():
+        torch.mps.set_rng_state(state["mps"])
+
+
+def _restore_devices(backend: Any, saved: list[torch.Tensor], then: int | None) -> None:
+    """The device that this rank uses gets the state of the one that it used, whatever its index.
+
+    The others shift with it, for a model that spans several. `then` is that earlier index.
+    """
+    count, shift = backend.device_count(), 0
+    if then is None and len(saved) == 1 < count:  # the first release did not note it
+        then = 0
+    if then is not None:
+        used = devices.in_use(backend) if backend.is_initialized() else []
+        shift = (used[0] if used else then if then < count else 0) - then
+    for index, state in enumerate(saved, shift):
+        if 0 <= index < count:
+            backend.set_rng_state(state, index)
+
+
+def _has_mps() -> bool:
+    return torch.backends.mps.is_available() and hasattr(torch, "mps")
 
 
 def restore_host(state: dict[str, Any]) -> None:
