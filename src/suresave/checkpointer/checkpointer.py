@@ -33,6 +33,7 @@ from suresave.saving import PathLike
 from suresave.signals import transparent
 from suresave.storage import background, targets
 from suresave.storage.background import Job
+from suresave.tensors import devices
 
 # What ranks agree on after a step. A signal is _STOP plus its number.
 _NOTHING, _RETRY, _SAVE, _STOP = range(4)
@@ -475,12 +476,24 @@ class Checkpointer:
             why_not = "it came in the middle of the optimizer's step"
         elif self._saver.is_sharded and self._lockstep.size > 1:
             why_not = "a sharded checkpoint needs all ranks"
+        elif self._is_device_stuck():
+            why_not = (
+                f"the GPU is still busy after {_PATIENCE_AT_AN_ERROR_SECONDS} seconds, most likely "
+                "in a collective that another rank has left"
+            )
         else:
             if self._lockstep.is_first("save at an error"):
                 self._save_interrupted(name)
             return
         newest = self._folder.describe_newest_good(afresh=True)
         events.warning("interrupted", f"Nothing is saved at this {name}, as {why_not}. {newest}")
+
+    def _is_device_stuck(self) -> bool:
+        """NCCL only queues a collective. Reading any tensor would wait behind it."""
+        with suppress(RuntimeError):  # a fault of the device, which the save will report
+            if self._lockstep.size > 1:
+                return not devices.finish_within(_PATIENCE_AT_AN_ERROR_SECONDS)
+        return False
 
     def _save_interrupted(self, reason: str) -> None:
         policy = replace(self._policy, wait_seconds=0)

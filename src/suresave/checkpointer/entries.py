@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,9 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from suresave import phrasing
+from suresave.checkpointer.placement import Placement, fits
 from suresave.formats import keypaths
 from suresave.formats.labels import OWN_KEY
-from suresave.tensors import private, walking
+from suresave.tensors import devices, private, walking
 from suresave.tensors.health import Watched
 from suresave.tensors.walking import Path, is_dtensor, look_up
 
@@ -55,16 +56,32 @@ class Entry:
         """Where it will not be just as it was saved. Ask before `restore`."""
         return []
 
-    def undo(self, earlier: Any) -> None:
-        self.restore(earlier)
+    def weights(self) -> Iterable[torch.Tensor]:
+        """The parameters and buffers that it has or trains."""
+        return ()
 
-    def restore(self, saved: Any) -> None:
-        devices = {tuple(keys): t.device for keys, t in walking.tensors_in(self.capture())}
+    def only_copied(self, saved: Any) -> Iterable[Any]:
+        """The tensors that `restore` keeps nowhere, or only where `capture` shows the very same."""
+        return ()
+
+    def undo(self, earlier: Any, placement: Placement) -> None:
+        self.restore(earlier, placement)
+
+    def restore(self, saved: Any, placement: Placement) -> None:
+        earlier: dict[Path, Any] = {}
+        walking.rebuilt(live := self.capture(), earlier.__setitem__)  # a tensor may be there twice
+        earlier |= {tuple(keys): tensor for keys, tensor in walking.tensors_in(live)}
         self.value.load_state_dict(saved)
         # It gets host tensors. If it keeps those in place of its own, they go where its own were.
         for keys, tensor in walking.tensors_in(self.capture()):
-            if tensor.device != (device := devices.get(tuple(keys), tensor.device)):
-                tensor.data = tensor.data.to(device)
+            own = earlier.get(tuple(keys))
+            if not (isinstance(own, torch.Tensor) and isinstance(tensor, torch.Tensor)):
+                continue
+            is_new = walking.data_identity(tensor) != walking.data_identity(own)
+            if is_new and devices.is_cuda(own.device) and fits(own, tensor):
+                tensor.data = placement.put(own, tensor).data
+            elif tensor.device != own.device:
+                tensor.data = tensor.data.to(own.device)
 
     def shard_target(self, path: Path, shape: torch.Size, dtype: torch.dtype, live: Any) -> Any:
         """The tensor into which a sharded one is read. None to get it whole, on the host."""
@@ -102,6 +119,14 @@ class ModuleEntry(Entry):
             elif key.endswith(("running_mean", "running_var")):
                 yield Watched((self.name, key), tensor, False, False)
 
+    def weights(self) -> Iterable[torch.Tensor]:
+        return (*self.value.parameters(), *self.value.buffers())
+
+    def only_copied(self, saved: Any) -> Iterable[Any]:
+        if type(self.value).load_state_dict is not torch.nn.Module.load_state_dict:
+            return ()  # it may assign them
+        return [saved.get(key) for key in self._parameters() | self._fixed_buffers()]
+
     def synced_keys(self) -> Collection[str]:
         buffers = self.value.named_buffers() if self._has_synced_buffers else ()
         return {private.plain_key(key) for key, _ in buffers}
@@ -136,7 +161,7 @@ class ModuleEntry(Entry):
             if keys
         ]
 
-    def restore(self, saved: Any) -> None:
+    def restore(self, saved: Any, placement: Placement) -> None:
         live = self.value.state_dict()
         names = {private.plain_key(key): key for key in live}
         renamed = _renamed(saved, names.__getitem__)
@@ -170,6 +195,20 @@ class OptimizerEntry(Entry):
             for key, tensor in state.items() if isinstance(state, dict) else ():
                 if isinstance(tensor, torch.Tensor):
                     yield Watched((self.name, "state", index, key), tensor, True, False)
+
+    def weights(self) -> Iterable[torch.Tensor]:
+        return self.parameters
+
+    def only_copied(self, saved: Any) -> Iterable[Any]:
+        # Another kind may keep them out of sight, unless it has to move them to a device.
+        if not self._loads_as_usual and any(parameter.is_cpu for parameter in self.parameters):
+            return ()
+        states = look_up(saved, ("state",), {}).values()
+        return [value for state in states if isinstance(state, dict) for value in state.values()]
+
+    @property
+    def _loads_as_usual(self) -> bool:
+        return type(self.value).load_state_dict is torch.optim.Optimizer.load_state_dict
 
     @property
     def kind(self) -> str | None:
@@ -217,9 +256,19 @@ class OptimizerEntry(Entry):
             and moment.shape != parameter.shape
         ]
 
-    def restore(self, saved: Any) -> None:
+    def restore(self, saved: Any, placement: Placement) -> None:
+        groups = [dict(group) for group in self.value.param_groups]
+        if self._loads_as_usual:
+            self._reuse_live_state(saved, placement)
         self.value.state.clear()  # else the device would hold the old and the new at once
         self.value.load_state_dict(saved)
+        # torch takes the saved settings as they are, so a tensor among them is now on the host.
+        for before, group in zip(groups, self.value.param_groups, strict=False):
+            for key in [key for key in group if key != "params"]:
+                if key in before:
+                    group[key] = placement.put_setting(before[key], group[key])
+                elif all(isinstance(each, torch.Tensor) for each in (group[key], before.get("lr"))):
+                    group[key] = group[key].to(before["lr"].device)  # a later scheduler's
         # torch casts the state to each parameter's dtype, which rounds an fp32 state to bf16.
         for index, parameter in enumerate(self.parameters):
             restored = self.value.state.get(parameter, {})
@@ -228,6 +277,13 @@ class OptimizerEntry(Entry):
                 both = isinstance(tensor, torch.Tensor) and isinstance(now, torch.Tensor)
                 if both and now.dtype != tensor.dtype and key != "step":
                     restored[key] = tensor.to(now.device)
+
+    def _reuse_live_state(self, saved: Any, placement: Placement) -> None:
+        for index, parameter in enumerate(self.parameters):
+            live, state = self.value.state.get(parameter, {}), look_up(saved, ("state", index), {})
+            for key, tensor in state.items():
+                if fits(live.get(key), tensor):
+                    state[key] = placement.put(live[key], tensor)
 
     def shard_target(self, path: Path, shape: torch.Size, dtype: torch.dtype, live: Any) -> Any:
         # A fresh optimizer has no state to read into. Each part is laid out like its parameter.
@@ -256,7 +312,7 @@ class LoaderEntry(Entry):
             return self.value.next_iter_state or {}  # asking would start it, and its workers
         return self.value.state_dict()
 
-    def restore(self, saved: Any) -> None:
+    def restore(self, saved: Any, placement: Placement) -> None:
         self.value.load_state_dict(saved)
         if saved:
             self.value.state_dict()  # starts it now, before the random state is restored
@@ -274,10 +330,14 @@ class DictEntry(Entry):
         words = f"The checkpoint lacks {phrasing.listing(new, 8)}, which keeps its present value."
         return [words] if new else []
 
-    def restore(self, saved: Any) -> None:
+    def only_copied(self, saved: Any) -> Iterable[Any]:
+        found, live = walking.tensors_in(saved), self.capture()
+        return [tensor for keys, tensor in found if fits(look_up(live, tuple(keys)), tensor)]
+
+    def restore(self, saved: Any, placement: Placement) -> None:
         _restored_in_place(self.value, saved, keeps_new_keys=True)
 
-    def undo(self, earlier: Any) -> None:
+    def undo(self, earlier: Any, placement: Placement) -> None:
         _restored_in_place(self.value, earlier, keeps_new_keys=False)
 
 
@@ -285,8 +345,12 @@ class GeneratorEntry(Entry):
     def capture(self) -> Any:
         return self.value.get_state()
 
-    def restore(self, saved: Any) -> None:
+    def restore(self, saved: Any, placement: Placement) -> None:
         self.value.set_state(saved)
+
+
+def placement_for(entries: Sequence[Entry]) -> Placement:
+    return Placement(tensor for entry in entries for tensor in entry.weights())
 
 
 def entries_of(state: Mapping[str, Any]) -> list[Entry]:
@@ -364,6 +428,8 @@ def _restored_in_place(live: Any, saved: Any, *, keeps_new_keys: bool) -> Any:
     if isinstance(live, list) and isinstance(saved, list):
         live[:] = [restored(look_up(live, (i,)), item) for i, item in enumerate(saved)]
         return live
+    if isinstance(live, tuple) and type(saved) is tuple:
+        return tuple(restored(look_up(live, (i,)), item) for i, item in enumerate(saved))
     if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
         if (live.shape, live.dtype) != (saved.shape, saved.dtype) or 0 in live.stride():
             return saved.to(live.device)

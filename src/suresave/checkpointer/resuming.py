@@ -3,15 +3,18 @@
 import copy
 import functools
 import os
+import socket
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from suresave import events, loading, phrasing
-from suresave.checkpointer import conversion
+from suresave.checkpointer import conversion, mapped_files
 from suresave.checkpointer.directory import Folder
-from suresave.checkpointer.entries import Entry
+from suresave.checkpointer.entries import Entry, placement_for
 from suresave.checkpointer.rollback import Backup
 from suresave.distributed.lockstep import Lockstep
 from suresave.errors import SUMMARIES, BadFileError, Cause, CheckpointError, in_context
@@ -28,17 +31,23 @@ def resume(
 ) -> Label | None:
     """Call it on every rank. None if the folder holds no checkpoints."""
 
-    def list_candidates(_: object) -> list[Checkpoint]:
+    def list_candidates(hosts: list[str]) -> tuple[list[Checkpoint], dict[str, int]]:
         folder.refresh()
-        return resume_order(folder.checkpoints, interrupted=interrupted)
+        firsts = {host: hosts.index(host) for host, count in Counter(hosts).items() if count > 1}
+        return resume_order(folder.checkpoints, interrupted=interrupted), firsts
 
-    candidates = lockstep.all_decide("resume", lambda: None, list_candidates)
+    candidates, firsts = lockstep.all_decide("resume", socket.gethostname, list_candidates)
+    # On a machine with several ranks, the first verifies the file for those that then map it too.
+    first = firsts.get(socket.gethostname())
     failures: list[tuple[Checkpoint, CheckpointError]] = []
     for candidate in candidates:
-        reading = _Reading(candidate, entries, lockstep)
+        reading = _Reading(candidate, entries, lockstep, first)
         try:
             lockstep.all_decide("resume", reading.read, lambda _: None)
+            if firsts and not candidate.is_sharded:
+                lockstep.all_decide("resume", reading.follow, lambda _: None)
         except CheckpointError as error:
+            reading.close()
             if error.cause not in OWN_FAULTS or isinstance(error, NewerRelease):
                 raise
             failures.append((candidate, error))
@@ -48,7 +57,8 @@ def resume(
                 words = f"Passing over {candidate.path}: {error._brief}"
                 events.warning("passed-over", words, path=candidate.path, cause=error.cause)
             continue
-        backup = Backup()
+        backup = Backup(entries, lockstep, folder.path)
+        backup.share()
         try:
             lockstep.all_decide(
                 "resume", functools.partial(reading.restore, backup), lambda _: None
@@ -58,6 +68,8 @@ def resume(
             fate = f"{changed} may be partly restored." if changed else "Nothing was restored."
             error.args = (f"{error}\n{fate}",)
             raise
+        finally:
+            reading.close()
         if lockstep.rank == 0:
             _announce(candidate, candidates, reading.remarks)
         return candidate.label
@@ -98,8 +110,15 @@ class _Reading:
     """One rank's attempt at one checkpoint. Only `restore` changes anything."""
 
     def __init__(
-        self, checkpoint: Checkpoint, entries: Sequence[Entry], lockstep: Lockstep
+        self,
+        checkpoint: Checkpoint,
+        entries: Sequence[Entry],
+        lockstep: Lockstep,
+        first: int | None,
     ) -> None:
+        """`first` is the lowest rank on this machine, if there are several."""
+        self._is_mapped = first is not None and not checkpoint.is_sharded
+        self._follows = self._is_mapped and first != lockstep.rank
         self._checkpoint = checkpoint
         self._entries = entries
         self._lockstep = lockstep
@@ -127,9 +146,22 @@ class _Reading:
             )
         if self._checkpoint.is_sharded:
             self._read_frame(path)
+        elif self._follows:
+            return
+        elif self._is_mapped:
+            self._state = mapped_files.load(path, verify=True)
         else:
             self._state = loading.load(path, "cpu")
         self._check_fit()
+
+    def follow(self) -> None:
+        """Once all ranks have been through `read`."""
+        if self._follows:
+            self._state = mapped_files.load(self._checkpoint.path, verify=False)
+            self._check_fit()
+
+    def close(self) -> None:
+        self._state = {}
 
     def _read_frame(self, path: str) -> None:
         from suresave.distributed.dcp_reader import ShardReader
@@ -172,6 +204,7 @@ class _Reading:
         ranks = own["ranks"]
         has_same_ranks = len(ranks) == lockstep.size
         notes = {**own["notes"], **mine["notes"]}
+        placement = placement_for(self._entries)
         # Loaders come last: starting one forks workers, which should see the restored state.
         for entry in sorted(self._entries, key=lambda entry: entry.is_data):
             if entry.is_data and not has_same_ranks:
@@ -186,9 +219,15 @@ class _Reading:
                     saved = self._with_tensors(entry, saved, own["tensors"], live)
                 for path, part in mine["patches"].get(entry.name, ()):
                     saved = walking.replace_at(saved, path, lambda _, new=part: new)  # type: ignore[misc]
-                saved = conversion.rebuild(saved, notes.get(entry.name, ()), live)
-                self.remarks += entry.remarks(saved)
-                entry.restore(saved)
+                noted = notes.get(entry.name, ())
+                with ExitStack() as stack:
+                    if self._is_mapped:
+                        paths = [note[0] for note in noted]
+                        lent = mapped_files.for_restoring(entry, saved, converted=paths)
+                        saved = stack.enter_context(lent)
+                    saved = conversion.rebuild(saved, noted, live)
+                    self.remarks += entry.remarks(saved)
+                    entry.restore(saved, placement)
             except CheckpointError:
                 raise
             except Exception as error:
@@ -212,7 +251,8 @@ class _Reading:
         if lockstep.rank < len(ranks):
             theirs = ranks[lockstep.rank]
             random_notes = {**own["notes"], **theirs["notes"]}.get(OWN_KEY, ())
-            random_state.restore(conversion.rebuild(theirs["random"], random_notes, dict))
+            generators = copy.deepcopy(theirs["random"])  # torch may keep one until CUDA starts
+            random_state.restore(conversion.rebuild(generators, random_notes, dict))
         if not has_same_ranks:
             self.remarks.append(
                 f"It holds the data positions of {phrasing.count(len(ranks), 'rank')}, and there "
