@@ -2,9 +2,11 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from suresave import phrasing
 from suresave.errors import SUMMARIES, Cause, CheckpointError, StorageError
@@ -99,7 +101,7 @@ def explain(
     elif error.errno in (errno.EIO, errno.ESPIPE) and volumes.kind_of(folder).startswith("fuse."):
         facts = "A cloud drive gives the same error when it is full, whatever free space it shows."
     elif error.errno == errno.ENOTCONN:
-        facts = f"{volumes.lost_mount(folder) or volumes.mount_point(folder)} does not answer."
+        facts = f"{volumes.lost_mount(folder) or _dead_mount(folder)} does not answer."
     elif error.errno == errno.EROFS:
         facts = f"{volumes.mount_point(folder)} is mounted read-only."
     elif cause == "permission-denied" and os.path.exists(path) and not os.access(path, os.W_OK):
@@ -107,6 +109,18 @@ def explain(
     elif cause == "permission-denied":
         facts = f"A safe save creates a new file in {folder}, which this user may not do."
     return Explanation(headline, facts, _ADVICE[cause])
+
+
+def _dead_mount(folder: str) -> str:
+    """One whose server has gone no longer looks like a mount point, but is the first to fail."""
+    for path in map(str, (*reversed(Path(folder).parents), folder)):
+        try:
+            shutil.disk_usage(path)  # which no cache answers
+        except OSError as error:
+            if error.errno == errno.ENOTCONN:
+                return path
+            break
+    return volumes.mount_point(folder)
 
 
 def _is_mapped_here(path: str) -> bool:

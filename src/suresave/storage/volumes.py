@@ -116,7 +116,7 @@ def _require_fit_on_fat(folder: str | None, nbytes: int) -> None:
     if nbytes > _FAT_LARGEST_BYTES and folder and kind_of(folder) in _FAT_KINDS:
         raise _too_large(
             f"{mount_point(folder)} is FAT32, where a file ends at 4 GiB (4.29 GB)",
-            "Save to another disk, or format this one as exFAT, NTFS or ext4.",
+            "Save to another disk: exFAT, NTFS and ext4 have no such limit.",
         )
 
 
