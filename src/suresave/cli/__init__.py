@@ -7,7 +7,8 @@ import click
 from suresave.version import __version__
 
 _COMMANDS = (
-    "run", "status", "enable", "disable", "explain", "verify", "inspect", "salvage", "export",
+    "run", "status", "doctor", "enable", "disable", "explain", "verify", "inspect", "salvage",
+    "export",
 )  # fmt: skip
 
 
