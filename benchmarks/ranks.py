@@ -1,6 +1,7 @@
 """Times a sharded save on two ranks beside stock DCP, and the agreement of simulated ranks.
 
-It also times a program's own `dcp.save`, with and without the protection of `suresave run`.
+It also times a program's own `dcp.save`, with and without the protection of `suresave run`,
+and measures the private memory that four replicated ranks take to resume.
 """
 
 import logging
@@ -17,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import harness
+import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -30,14 +32,15 @@ from suresave.distributed.job_store import JobStore
 from suresave.distributed.lockstep import Lockstep
 
 RANKS = 2
+RESUMING_RANKS = 4
 
 
-def join(rank: int, port: int, name: str) -> None:
+def join(rank: int, port: int, name: str, size: int = RANKS) -> None:
     warnings.simplefilter("ignore")
     logging.disable()
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // RANKS))
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // size))
     store = dist.PrefixStore(name, dist.TCPStore("127.0.0.1", port))
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
 
 def sharded_state(nbytes: int) -> dict[str, object]:
@@ -121,6 +124,51 @@ def time_checkpointer(rank: int, port: int, folder: Path, rounds: int) -> None:
     os._exit(0)
 
 
+def measure_resume(rank: int, port: int, folder: Path, nbytes: int) -> None:
+    """On a CPU the restored state stays in host memory. What a resume takes beyond it is waste."""
+    join(rank, port, "resume", RESUMING_RANKS)
+    torch.manual_seed(0)
+    model, optimizer = harness.transformer(nbytes, "cpu")
+    checkpoints = suresave.Checkpointer(folder, {"model": model, "optimizer": optimizer}, every=1)
+    process, done = psutil.Process(), threading.Event()
+
+    def private_bytes() -> int:
+        return (info := process.memory_info()).rss - info.shared
+
+    def sample() -> int:
+        peak = 0
+        while not done.wait(0.002):
+            peak = max(peak, private_bytes())
+        return max(peak, private_bytes())
+
+    dist.barrier()
+    before = private_bytes()
+    with ThreadPoolExecutor(1) as pool:
+        peak = pool.submit(sample)
+        seconds = harness.timed(checkpoints.resume)
+        done.set()
+    kept = sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
+    dist.all_gather_object(wasted := [0] * RESUMING_RANKS, peak.result() - before - kept)
+    if rank == 0:
+        print(f"\n{RESUMING_RANKS} ranks resume {nbytes / 1e6:,.0f} MB in {seconds:.2f} s")
+        print(
+            f"  peak private memory beyond the state: {[n // 10**6 for n in wasted]} MB", flush=True
+        )
+    dist.barrier()
+    os._exit(0)
+
+
+def resume_replicated(port: int, folder: Path, nbytes: int = 450_000_000) -> None:
+    model, optimizer = harness.transformer(nbytes, "cpu")
+    harness.fill_adam_state(optimizer)
+    state = {"model": model, "optimizer": optimizer}
+    with suresave.Checkpointer(folder, state, every=1, background=False) as checkpoints:
+        checkpoints.step(1)
+    del model, optimizer, state, checkpoints
+    torch.multiprocessing.spawn(measure_resume, (port, folder, nbytes), RESUMING_RANKS)
+    harness.clear(folder)
+
+
 class Counting:
     def __init__(self, store: dist.Store) -> None:
         self.store, self.calls = store, Counter()
@@ -174,7 +222,7 @@ def simulate(port: int, size: int) -> None:
 def main() -> None:
     parser = harness.arguments(__doc__, rounds=5)
     parser.add_argument("--clients", type=int, default=1024, help="ranks to simulate")
-    parser.add_argument("--only", choices=["checkpointer", "dcp"])
+    parser.add_argument("--only", choices=["checkpointer", "dcp", "resume"])
     args = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     harness.describe_machine()
@@ -184,6 +232,8 @@ def main() -> None:
         if args.rounds and args.only in (None, name):
             torch.multiprocessing.spawn(part, (server.port, folder, args.rounds), RANKS)
             harness.clear(folder)
+    if args.only in (None, "resume"):
+        resume_replicated(server.port, folder)
     if args.only is None:
         simulate(server.port, args.clients)
 

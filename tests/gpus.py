@@ -126,6 +126,9 @@ class SimulatedGpu(Gpu):
             "Stream": lambda device: _Stream(self),
             "Event": lambda blocking: None,
             "get_rng_state_all": lambda: [g.get_state() for g in self.generators[: self.count]],
+            "set_rng_state_all": lambda states: [
+                *map(torch.Generator.set_state, self.generators, states)
+            ],
             "set_rng_state": lambda state, index: self.generators[index].set_state(state),
         }
         for name, function in functions.items():

@@ -73,7 +73,7 @@ class BufferPool:
             return taken
 
     def warm(self, nbytes: int) -> None:
-        """Have buffers ready for a file of this size, for the first save. Any thread may call it."""
+        """Have buffers ready for a first save of this size. Any thread may call it."""
         buffers = self._take(-(-nbytes // CHUNK_BYTES))
         try:
             for buffer in buffers:

@@ -111,6 +111,6 @@ def _copy_view(buffer: Buffer, at: int, view: memoryview, nbytes: int) -> None:
     described = (ctypes.c_void_p * 16)()  # a Py_buffer, which starts with the address
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), described, 0)
     try:
-        ctypes.memmove(buffer.address + at, described[0], nbytes)
+        ctypes.memmove(buffer.address + at, described[0] or 0, nbytes)
     finally:
         ctypes.pythonapi.PyBuffer_Release(described)
