@@ -55,6 +55,7 @@ def test_an_awkward_mount_has_limits_and_no_failure(rig, limits, tmp_path):
     assert result.promises["old-or-new"] == result.promises["fail-before-first-byte"] == "in-part"
 
 
+@rigs.linux_only
 def test_a_nearly_full_tmpfs_is_not_filled_and_its_flush_does_not_count(small_disk):
     result = examine_folder(small_disk(20))
     assert (result.failed, result.having("limit")) == ([], {"room", "flush"})
@@ -80,6 +81,7 @@ def test_a_full_disk_fails_and_no_failed_save_gives_way(options, check, small_di
     assert result.promises["old-or-new"] == "not-shown"
 
 
+@rigs.linux_only
 def test_a_read_only_disk_fails(small_disk):
     mounts.remount(disk := small_disk(20), "ro")
     result = examine_folder(disk)

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -125,15 +126,18 @@ def _wrong_copy(state: "dict[str, torch.Tensor]", folder: str) -> str | None:
         file.seek(0)
         return "What `save` wrote" if differs(read(file)) else None
     path = os.path.join(folder, "state.pt")
-    saves = {"save": suresave.save, "save_async": lambda *a: suresave.save_async(*a).result()}
-    for call, save in saves.items():
-        save(state, path)
+    saves: dict[str, Callable[[], object]] = {
+        "save": lambda: suresave.save(state, path),
+        "save_async": lambda: suresave.save_async(state, path).result(),
+    }
+    # A device's first saves are checked as they go. Only a later one takes the way at full speed.
+    for call in (*saves, "save_async"):
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        saves[call]()
         if differs(read(path)):
             return f"What `{call}` wrote"
-        if differs(suresave.load(path)):
-            return "What `load` read"
-        os.unlink(path)
-    return None
+    return "What `load` read" if differs(suresave.load(path)) else None
 
 
 def _after_error(error: Exception) -> Finding:

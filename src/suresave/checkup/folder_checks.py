@@ -66,13 +66,7 @@ except CheckpointError as error:
 def run(trial: Trial, shown: str) -> None:
     events.listeners.clear()  # the findings say it
     with ExitStack() as stack:
-
-        def make_scratch(path: str) -> str:
-            stack.enter_context(trial.scratch_folder(path))
-            stack.enter_context(folder_swap.marked_live(path))
-            return path
-
-        disk = _Disk(shown, make_scratch)
+        disk = _Disk(shown, trial, stack)
         for name, check in (("folder", disk.find), ("room", disk.room), ("create", disk.create)):
             if not trial.require(name, partial(disk.explaining, check), must_answer=True):
                 return
@@ -102,9 +96,9 @@ def spare_bytes(folder: str) -> int:
 
 
 class _Disk:
-    def __init__(self, shown: str, make_scratch: Callable[[str], str]) -> None:
+    def __init__(self, shown: str, trial: Trial, cleanup: ExitStack) -> None:
         self._shown = self._wanted = shown
-        self._make_scratch = make_scratch
+        self._trial, self._cleanup = trial, cleanup
         self._folder = self._kind = self._scratch = ""
         self.takes_saves = False
 
@@ -166,7 +160,9 @@ class _Disk:
         return Finding("ok", words, facts=facts)
 
     def create(self) -> Finding:
-        self._scratch = self._make_scratch(temporary_files.new_path(self._folder))
+        self._scratch = temporary_files.new_path(self._folder)
+        self._cleanup.enter_context(self._trial.scratch_folder(self._scratch))
+        self._cleanup.enter_context(folder_swap.marked_live(self._scratch))
         if self._wanted != self._folder:  # the file system may refuse its name
             ends = map(targets.without_long_prefix, (self._wanted, self._folder))
             missing = os.path.join(self._scratch, os.path.relpath(*ends))
@@ -183,13 +179,17 @@ class _Disk:
         try:
             # With one byte first, as a mount that refuses this may refuse to delete it too.
             atomic_file.try_a_rename(self._scratch)
+            self._trial.note_progress()
             path, old, new = self._path("file"), os.urandom(_SMALL_BYTES), os.urandom(_SMALL_BYTES)
             _save(path, [old])
+            self._trial.note_progress()
             with AtomicFile(targets.in_place_of_link(path)) as unfinished:
                 unfinished.reserve(len(new))
                 os.write(unfinished.fd, new[: len(new) // 2])
             is_kept = _holds(path, [old])
+            self._trial.note_progress()
             _save(path, [new])
+            self._trial.note_progress()
         except faults.RenameRefused as error:
             return Finding(
                 "failed",

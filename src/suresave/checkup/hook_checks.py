@@ -3,6 +3,7 @@
 import os
 import pkgutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module, metadata
@@ -30,12 +31,11 @@ class _Package:
 
     def by_its_version(self) -> str:
         """What can be said without importing it."""
-        try:
-            version = metadata.version(self.name)
-            release = Version(version).release
-        except (metadata.PackageNotFoundError, InvalidVersion):
-            return ""
         if self.known is None:
+            return ""
+        try:
+            release = Version(version := _installed_version(self.name)).release
+        except InvalidVersion:
             return ""
         is_known = self.known[0] <= release < self.known[1]
         return f"Its version, {version}, is {'' if is_known else 'not '}one that suresave hooks."
@@ -89,6 +89,15 @@ def _installed() -> Iterator[_Package]:
                 found.append((adapter, _Package(name, modules, adapter.versions)))
     found.sort(key=lambda pair: (bool(pair[0].versions), not (pair[0].layout or pair[0].best)))
     return (package for _, package in found)
+
+
+def _installed_version(package: str) -> str:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package) or ""
+    for each in metadata.distributions():  # under another name, such as mmcv-full
+        if package in (each.read_text("top_level.txt") or "").split():
+            return each.version or ""
+    return ""
 
 
 def _save(listener: _Listener, folder: str) -> Finding:

@@ -31,7 +31,7 @@ PREAMBLE = (
     f"sys.path.append({os.path.dirname(os.path.dirname(suresave.__file__))!a})\n"
 )
 
-_HUNG_SECONDS = 8  # from which a check that must answer has not merely come too late
+_HUNG_SECONDS = 8  # of silence, from which a check that must answer is not merely slow
 _POLL_SECONDS = 0.05
 _DYING_SECONDS = 0.3
 
@@ -53,7 +53,7 @@ class Supervisor:
         self._is_stopped = is_stopped
         self._expected = {order.first_check: ""}
         self._current: str | None = None
-        self._began, self._must_answer = 0.0, False
+        self._heard, self._must_answer = 0.0, False
         self._last_line = ""
 
     def run(self, deadline: float) -> None:
@@ -61,7 +61,7 @@ class Supervisor:
         count = -1
         while self._waiting() and count < (count := len(self.findings)):
             self._current, self._must_answer = self._waiting()[0], False
-            self._began, self._last_line = time.monotonic(), ""
+            self._heard, self._last_line = time.monotonic(), ""
             try:
                 code = self._follow(_start(self._order, list(self.findings), deadline), deadline)
             except (OSError, RuntimeError) as error:
@@ -111,11 +111,11 @@ class Supervisor:
             self._last_line = text or self._last_line
             return
         kind, value = json.loads(text.removeprefix(trial_process.MARK))
+        self._heard, self._last_line = time.monotonic(), ""
         if kind == "expect":
             self._expected |= value
         elif kind == "begin":
             self._current, self._must_answer = value
-            self._began, self._last_line = time.monotonic(), ""
         elif kind == "found":
             self.findings.setdefault(value[0], Finding(**value[1]))
             self._current = None
@@ -132,12 +132,11 @@ class Supervisor:
 
     def _time_out(self) -> None:
         if self._current is not None:
-            seconds = time.monotonic() - self._began
-            status: Status = (
-                "failed" if self._must_answer and seconds >= _HUNG_SECONDS else "timed-out"
-            )
-            words = f"No answer in {phrasing.duration(seconds)}, and then the time was up."
-            self._note(self._current, Finding(status, words, self._order.if_slow))
+            silence = time.monotonic() - self._heard
+            finding = Finding("timed-out", "It was not finished when the time was up.")
+            if self._must_answer and silence >= _HUNG_SECONDS:
+                finding = Finding("failed", f"No answer in {phrasing.duration(silence)}.")
+            self._note(self._current, replace(finding, advice=self._order.if_slow))
         self._give_up("No time was left for it.", "timed-out")
 
     def _give_up(self, why: str, status: Status = "not-tried") -> None:

@@ -54,6 +54,10 @@ class Trial:
         """For a check on which the later ones build, so that a new process repeats it."""
         return self._run(name, action, must_answer).status in ("ok", "limit")
 
+    def note_progress(self) -> None:
+        """Between the steps of a check, so that a slow one is not taken for a hung one."""
+        self._send("progress", None)
+
     @contextmanager
     def scratch_folder(self, path: str) -> Iterator[str]:
         self._send("scratch", path)

@@ -38,10 +38,10 @@ class Report:
         return [check.name for check in self.checks if check.finding.status == "failed"]
 
 
-def examine(folder: str, is_stopped: Callable[[], bool]) -> Report:
-    began, free = time.monotonic(), memory.free_bytes()
+def examine(folder: str, is_stopped: Callable[[], bool], spent_seconds: float = 0) -> Report:
+    began, free = time.monotonic() - spent_seconds, memory.free_bytes()
     checks = [Check("machine", "memory", _memory(free))]
-    hung = "If a program is writing hard there, run this again later. Else check the mount."
+    hung = "If another program is writing much there, run this again later. Else check the mount."
     orders: dict[Section, Order] = {"folder": _order("folder_checks", folder, "folder", hung)}
     if why_not := _why_no_torch(free, _FOR_DEVICES_BYTES):
         checks.append(Check("machine", "torch", why_not))

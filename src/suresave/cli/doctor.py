@@ -4,12 +4,14 @@ import os
 import signal
 import sys
 import textwrap
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any, get_args
 
 import click
+import psutil
 
 from suresave import phrasing
 from suresave.checkup import whole_checkup
@@ -36,6 +38,7 @@ _PROMISES: dict[Promise, str] = {
 _BECAUSE: dict[Standing, str] = {"in-part": "see", "broken": "see", "not-shown": "no result from"}
 _COLOURS = {"ok": "green", "holds": "green", "failed": "red", "broken": "red"}
 _STATUS_CHARS, _LINE_CHARS = len("not shown  "), 100
+_LONGEST_START_SECONDS = 5
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
 
 
@@ -58,7 +61,7 @@ def command(folder: str, as_json: bool) -> None:
     if sys.stderr.isatty():
         say("Checking, for up to 20 seconds...", err=True)
     with _stopping_after_the_block() as signals:
-        report = whole_checkup.examine(folder, lambda: bool(signals))
+        report = whole_checkup.examine(folder, lambda: bool(signals), _seconds_since_the_start())
         for check in report.checks if signals else ():
             if check.name == "clean-up":
                 say(f"{check.finding.summary} {check.finding.advice}", err=True)
@@ -68,6 +71,13 @@ def command(folder: str, as_json: bool) -> None:
         _show(report)
     if report.failed:
         sys.exit(terminal.FAILED)
+
+
+def _seconds_since_the_start() -> float:
+    """Python's own start counts too. Within bounds, as a container's clock may be off."""
+    with suppress(psutil.Error, OSError):
+        return min(max(time.time() - psutil.Process().create_time(), 0), _LONGEST_START_SECONDS)
+    return 0
 
 
 @contextmanager
