@@ -1,4 +1,4 @@
-"""Times save, save_async and load beside torch, safetensors, DCP and the raw disk."""
+"""Times save and save_async beside torch, safetensors, DCP and the raw disk."""
 
 import io
 import mmap
@@ -20,6 +20,7 @@ import suresave
 
 State = dict[str, torch.Tensor]
 BLOCK = 8 << 20
+PARTS = ["memory", "save", "async"]
 
 
 def trained(nbytes: int) -> State:
@@ -48,7 +49,7 @@ def raw_write(path: Path, nbytes: int, noise: mmap.mmap) -> None:
     os.close(fd)
 
 
-def writers(state: State, many: bool) -> dict[str, Callable[[Path], object]]:
+def writers(state: State) -> dict[str, Callable[[Path], object]]:
     def with_dcp(threads: int) -> Callable[[Path], object]:
         return lambda path: dcp.save(
             state, storage_writer=dcp.FileSystemWriter(path, thread_count=threads)
@@ -60,11 +61,13 @@ def writers(state: State, many: bool) -> dict[str, Callable[[Path], object]]:
         "safetensors": lambda path: safetensors.torch.save_file(state, path),
     }
     # With 100,000 items DCP takes minutes.
-    return peers if many else {**peers, "DCP": with_dcp(1), "DCP, 4 threads": with_dcp(4)}
+    if len(state) > 10_000:
+        return peers
+    return {**peers, "DCP": with_dcp(1), "DCP, 4 threads": with_dcp(4)}
 
 
 def durable_saves(state: State, nbytes: int, folder: Path, rounds: int) -> None:
-    peers = writers(state, len(state) > 10_000)
+    peers = writers(state)
     if hasattr(os, "posix_fallocate"):
         noise = mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         noise.madvise(mmap.MADV_HUGEPAGE)
@@ -118,40 +121,10 @@ def added_memory(state: State, folder: Path) -> None:
         print(f"  {name:<28}{status('VmHWM') - before:9} MiB")
 
 
-def write_for_loading(state: State, folder: Path) -> None:
-    clear(folder)
-    for name, write in writers(state, many=True).items():
-        write(folder / name)
-        flush(folder / name)
-
-
-def cold_loads(folder: Path, rounds: int) -> None:
-    def from_safetensors(path: Path) -> State:
-        state = safetensors.torch.load_file(path, device=DEVICE)
-        for tensor in state.values():
-            if tensor.is_cpu:  # only mapped so far: read a number from each page
-                tensor.view(-1)[::1024].sum()
-        return state
-
-    def run(load: Callable[[Path], object], name: str) -> float:
-        for path in folder.iterdir():
-            with open(path, "rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return timed(lambda: load(folder / name))
-
-    peers = {
-        "suresave": lambda: run(suresave.load, "suresave"),
-        "suresave, of torch's file": lambda: run(suresave.load, "torch.save"),
-        "torch.load": lambda: run(torch.load, "torch.save"),
-        "safetensors": lambda: run(from_safetensors, "safetensors"),
-    }
-    report("cold load (only suresave verifies)", interleave(peers, rounds))
-
-
 def main() -> None:
     parser = harness.arguments(__doc__, rounds=7)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--parts", nargs="+", default=["memory", "save", "async", "load"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     harness.describe_machine()
@@ -166,10 +139,7 @@ def main() -> None:
             durable_saves(state, nbytes, folder, args.rounds)
         if "async" in args.parts and nbytes * 4 < psutil.virtual_memory().available:
             blocking_times(state, folder, args.rounds)
-        if "load" in args.parts and hasattr(os, "posix_fadvise"):
-            write_for_loading(state, folder)
-            del state
-            cold_loads(folder, args.rounds)
+        del state  # before the next one is made
     clear(folder)
 
 
