@@ -184,17 +184,19 @@ def in_background(
     *,
     in_stream_order: bool = False,
     log_failure: bool = True,
+    turn: str | None = None,
 ) -> background.Job[background.Result]:
     """Take a snapshot, and have `finish` write it on another thread.
 
     With `in_stream_order` a GPU's copies are only queued. That is safe if whatever changes the
-    tensors next runs on, or waits for, the caller's current stream.
+    tensors next runs on, or waits for, the caller's current stream. Jobs of one `turn` run in
+    order, as those of one path do.
     """
-    payload = prepared.payload
+    payload, turn = prepared.payload, turn or target.path
     snapshot = Snapshot(payload, payload.pool)
     if snapshot.is_partial:
         snapshot.release()
-        background.wait_for_jobs(target.path)  # it would have to wait for them anyway
+        background.wait_for_jobs(turn)  # it would have to wait for them anyway
         snapshot = Snapshot(payload, payload.pool)
 
     def work() -> background.Result:
@@ -215,7 +217,7 @@ def in_background(
         payload.drain()
         snapshot.release()
         raise
-    job = background.Job(target.path, work, log_failure=log_failure)
+    job = background.Job(turn, work, log_failure=log_failure)
     try:
         job.start()
         snapshot.detached.wait()

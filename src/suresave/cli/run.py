@@ -103,6 +103,12 @@ def _starts_trainer(argument: str) -> bool:
     help="Have a known trainer also save by the clock: 90s, 10m, 1h.",
 )
 @click.option(
+    "--background",
+    is_flag=True,
+    help="Have a save return once its bytes are copied into memory. The job itself waits for the "
+    "file wherever it uses it; other programs see it later.",
+)
+@click.option(
     "--mirror",
     metavar="DIR=URL",
     multiple=True,
@@ -129,6 +135,7 @@ def command(
     resume_with: str | None,
     restarts: int | None,
     every: str | None,
+    background: bool,
     mirror: tuple[str, ...],
     notify: tuple[str, ...],
 ) -> None:
@@ -155,6 +162,7 @@ def command(
             resume_from=resume_from,
             resume_with=settings.parse_words(resume_with or ""),
             every=None if every is None else settings.parse_duration(every),
+            background=background,
         )
         notifier, mirrors = Notifier(notify), None
         if mirror:

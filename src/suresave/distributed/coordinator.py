@@ -49,7 +49,7 @@ class Coordinator:
         """`hosted` is the store whose server runs in this process, for as long as it is held."""
         self.rank = rank
         self.size = size
-        self._store = store or JobStore(None)
+        self.store = store or JobStore(None)
         self.hosted = hosted
         self._channels: list[Channel] = []
         self._opened: Counter[str] = Counter()
@@ -69,7 +69,7 @@ class Coordinator:
         Unless it outlives the group, a channel is left with it, and knows who is "enrolled".
         """
         self._opened[kind] += 1
-        store = self._store.within(f"{kind}-{self._opened[kind]}")
+        store = self.store.within(f"{kind}-{self._opened[kind]}")
         channel = Channel(store, self.rank, self.size, poll_seconds, outlives_group)
         if self.size > 1 and not outlives_group:
             channel.contribute("enrolled")

@@ -58,6 +58,12 @@ class JoinableSaves:
             self._call.send("staging", staging)
         return staging
 
+    def wait_for_the_late(self, *, all_write: bool) -> None:
+        """After this, `finish` depends on no rank that has yet to make the call."""
+        if self.size > 1 and self.is_leader:
+            with naming_a_lost_store(_TOPIC):
+                self._wait_for_the_late(all_write)
+
     def finish(self, *, all_write: bool) -> list[int]:
         """On rank 0, returns when all participants have written, with the ranks that are none.
 

@@ -5,8 +5,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import wrapt
+
 from suresave.frameworks import Adapter, Hook
-from suresave.protection import hooking, loads
+from suresave.protection import background_saves, hooking, loads, pending
 from suresave.protection.protected_run import Run
 
 _RENAMES_FROM = (0, 8)
@@ -37,7 +39,8 @@ def _patch(module: ModuleType, run: Run) -> list[Hook]:
             return save_to(filename)
         error = getattr(sys.modules["safetensors"], "SafetensorError", OSError)
         renames = hooking.release_of(module) >= _RENAMES_FROM
-        return file_saves.redirect(run, Save(filename, tensors, prepare, save_to, error, renames))
+        save = Save(filename, tensors, prepare, save_to, error, renames, claim="file")
+        return file_saves.redirect(run, save)
 
     hooking.rebind(stock, save_file)
     return []
@@ -51,7 +54,13 @@ def _patch_reader(package: ModuleType, run: Run) -> list[Hook]:
 
     if run.settings.goes_on:
         package.safe_open.__init__ = opened
+    background_saves.when_on(lambda: hooking.rebind(stock := package.safe_open, _waiting(stock)))
     return []
+
+
+def _waiting(stock: type) -> Any:
+    """It still passes for the class, which cannot be derived from."""
+    return wrapt.FunctionWrapper(stock, lambda _, __, a, k: pending.read_natively(stock, *a, **k))
 
 
 ADAPTER = Adapter({"safetensors": _patch_reader, "safetensors.torch": _patch})

@@ -22,6 +22,7 @@ from suresave import events, signals
 from suresave.formats.identify import HEAD_BYTES, is_torch_archive
 from suresave.frameworks import Adapter, Hook
 from suresave.protection import (
+    background_saves,
     crashes,
     dcp_saves,
     deletions,
@@ -79,6 +80,7 @@ def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
     _patch_builtins(run)
     loads.patch(torch, run)
     crashes.watch(run)
+    background_saves.begin(run)
     return []
 
 
@@ -112,7 +114,7 @@ def _save(run: Run, stock: Callable[..., Any], call: inspect.BoundArguments, cal
         return stock(*call.args, **call.kwargs)
 
     least = 0 if private.is_skipping_data() else None  # it leaves holes
-    save = Save(f, state, prepare, save_to, stock_opens_first=True, least_bytes=least)
+    save = Save(f, state, prepare, save_to, stock_opens_first=True, least_bytes=least, claim="file")
     return file_saves.redirect(run, save)
 
 
@@ -144,7 +146,8 @@ def _patch_write_bytes(run: Run) -> None:
                 def save_to(path: Any) -> int:
                     return stock(pathlib.Path(path), data)
 
-                file_saves.redirect(run, Save(self, None, lambda _: prepare_bytes(view), save_to))
+                save = Save(self, None, lambda _: prepare_bytes(view), save_to, claim="file")
+                file_saves.redirect(run, save)
                 return view.nbytes
         return stock(self, data)
 

@@ -15,7 +15,7 @@ from typing import Literal
 
 from suresave import frameworks
 from suresave.distributed.guard import DEFAULT_GRACE_SECONDS
-from suresave.protection import run_log, settings, stopping, trainer_logs
+from suresave.protection import background_saves, run_log, settings, stopping, trainer_logs
 from suresave.protection.protected_run import Run
 from suresave.protection.settings import DEFAULT_WAIT_SECONDS, Settings
 from suresave.protection.startup import sitecustomize
@@ -39,6 +39,7 @@ def install(
     resume: bool = False,
     every: str | timedelta | None = None,
     notify: Iterable[str] | str | None = None,
+    background: bool = False,
 ) -> None:
     """Do for this process, and for those it starts from now on, what `suresave run` does.
 
@@ -54,6 +55,7 @@ def install(
         resume: Have a known trainer go on from the newest whole checkpoint in its output folder.
         every: Have a known trainer also save by the clock, as "10m" or a timedelta.
         notify: Apprise URLs, which are sent what needs a person.
+        background: Have a save return once its bytes are copied into memory.
     """
     from suresave.reporting import notifications  # of no use to a process under a launcher
 
@@ -64,7 +66,7 @@ def install(
     chosen = Settings(
         dict(keep), wait_for_space, rescue, unpicklable, os.getcwd(), grace=grace, strict=strict
     )
-    chosen = replace(chosen, resume=resume, every=_seconds(every))
+    chosen = replace(chosen, resume=resume, every=_seconds(every), background=background)
     notifier = notifications.Notifier([notify] if isinstance(notify, str) else notify or ())
     if (outer := settings.from_environment()) is not None:
         chosen = replace(
@@ -117,6 +119,8 @@ def activate(chosen: Settings | None = None) -> None:
             _run.announcer.is_on_its_own = False
             _run.log.start_in(chosen.ledger)
         _run.configure(chosen)
+        if "torch" in sys.modules:
+            background_saves.begin(_run)
         stopping.begin(_run)
 
 

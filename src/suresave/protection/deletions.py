@@ -15,13 +15,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from suresave import events
 from suresave.events import Event
 from suresave.formats import recognition
 from suresave.formats.names import series_key
-from suresave.protection import pending
+from suresave.protection import background_saves, pending
 from suresave.protection.keep import tracking
 from suresave.protection.protected_run import Run
 from suresave.storage import faults, targets
@@ -58,19 +59,19 @@ class _Deletion(pending.Change):
                 os.unlink(self.path)
                 events.record("rotated", path=self.path)
         except OSError as error:
-            words = f"The program has deleted {self.shown}, but it stays: {error.strerror}."
-            events.warning("retention", words, path=self.path)
+            _warn_that_it_stays(self.shown, self.path, error)
         pending.drop(self)
 
     def share(self) -> None:
-        if self.is_timed:
+        if self.is_timed and not background_saves.is_busy():  # whose claim makes others wait
             self.settle()
 
     def tick(self) -> None:
-        if self.is_timed and pending.quiet_seconds(self) > _LONGEST_WAIT_SECONDS:
-            self.settle()
+        if pending.quiet_seconds(self) > _LONGEST_WAIT_SECONDS:
+            self.share()
 
     def end(self, *, has_failed: bool) -> None:
+        background_saves.wait()
         if self.is_timed and not has_failed:
             self.settle()
         elif self.is_current():
@@ -87,9 +88,39 @@ def remove(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not is_plain or caller == "suresave" or pending.is_own_call():
         return stock(*args, **kwargs)
     shown = os.fsdecode(args[0])
+    if caller != "shutil" and background_saves.is_busy() and _can_wait(shown):
+        return background_saves.put_off(partial(_remove_later, stock, shown), shown)
+    pending.before("remove", shown)
+    return _remove(stock, args[0], caller)
+
+
+def _can_wait(shown: str) -> bool:
+    """Whether this is an old checkpoint, whose deletion will go through."""
+    with suppress(OSError, ValueError):
+        is_file = _may_be_checkpoint(shown) and stat.S_ISREG(os.lstat(shown).st_mode)
+        return is_file and os.access(os.path.dirname(os.path.abspath(shown)), os.W_OK)
+    return False
+
+
+def _remove_later(stock: Callable[..., Any], shown: str) -> None:
+    try:
+        _remove(stock, shown, "")
+    except FileNotFoundError:  # `--keep` was quicker
+        pass
+    except OSError as error:
+        _warn_that_it_stays(shown, os.path.abspath(shown), error)
+
+
+def _warn_that_it_stays(shown: str, path: str, error: OSError) -> None:
+    words = f"The program has deleted {shown}, but it stays: {error.strerror}."
+    events.warning("retention", words, path=path)
+
+
+def _remove(stock: Callable[..., Any], given: Any, caller: str) -> Any:
+    shown = os.fsdecode(given)
     change = pending.at(shown, follow=False)
     if isinstance(change, _Deletion):
-        os.stat(args[0])  # which raises as for any file that is gone
+        os.stat(given)  # which raises as for any file that is gone
     elif change is not None:  # which the program is still writing
         change.forsake()
         if sys.exc_info()[1] is not None:
@@ -100,7 +131,7 @@ def remove(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with pending.own_calls(), suppress(OSError, ValueError):
             if _put_off(shown):
                 return None
-    result = stock(*args, **kwargs)
+    result = stock(given)
     if caller != "shutil" and _latest and _may_be_checkpoint(shown):
         _note_rotation(shown)
     return result
@@ -108,13 +139,15 @@ def remove(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def remove_tree(run: Run, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """In place of `shutil.rmtree`. A folder goes at once, so the next save is not protected."""
+    pending.before("remove", *args[:1], kwargs.get("path"))
     was_there = False
     if recent and args and targets.is_path(args[0]) and not pending.is_own_call():
-        with suppress(OSError, ValueError):
+        with pending.own_calls(), suppress(OSError, ValueError):
             was_there = os.path.isdir(args[0])
             inside = os.path.join(targets.real_path(os.fsdecode(args[0])), "")
             for path in list(recent):
-                is_last = _latest.get(series_key(path)) == path and os.path.exists(path)
+                is_there = os.path.exists(path) and path not in doomed()
+                is_last = _latest.get(series_key(path)) == path and is_there
                 if is_last and os.path.join(path, "").startswith(inside):
                     run.deleted_last[series_key(path)] = time.monotonic()
     result = stock(*args, **kwargs)

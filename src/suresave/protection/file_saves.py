@@ -19,7 +19,9 @@ from suresave.errors import CheckpointError, Unsaved, also
 from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.formats import recognition
 from suresave.protection import (
+    background_saves,
     bursts,
+    claims,
     deletions,
     fresh_start,
     opening,
@@ -31,11 +33,13 @@ from suresave.protection import (
     state_rescue,
     stock_saves,
 )
+from suresave.protection.claims import Claim
 from suresave.protection.keep.examination import Examination
 from suresave.protection.keep.traits import Traits
 from suresave.protection.protected_run import Run
 from suresave.protection.renames import Written
-from suresave.storage import after_commit, targets, writer
+from suresave.storage import after_commit, in_place, targets, writer
+from suresave.storage.background import Snapshot
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 from suresave.tensors import planning, walking
 from suresave.tensors.planning import Prepared
@@ -67,6 +71,7 @@ class Save:
     stock_opens_first: bool = False  # before it knows whether the state can be saved
     makes_folder: bool = False
     least_bytes: int | None = None  # where the tensors of `state` do not tell
+    claim: claims.Kind | None = None  # with which it may return early, under `--background`
 
     def size(self) -> int:
         """Roughly, for a save that only its own library can make."""
@@ -74,10 +79,15 @@ class Save:
 
 
 def redirect(run: Run, save: Save) -> Any:
-    """Returns only when the file is at its target: callers link, upload and rotate it at once."""
+    """Callers link, upload and rotate the file at once. So it is at its target when this returns,
+    or a claim makes them wait.
+    """
     run, f = own_run.get(run), save.target
     if type(f) is io.BytesIO:
         return _to_a_buffer(run, save)
+    if background_saves.is_on():  # not under this save's hold, or a request to stop could starve
+        with _failing(run, save):
+            background_saves.before_save(_name_of(f), may_queue=_may_queue(run, save))
     with save_holds.holding(_name_of(f)):
         return _to_its_target(run, save)
 
@@ -97,10 +107,16 @@ def _to_its_target(run: Run, save: Save) -> Any:
     return save.stock(f)
 
 
-def save_state(run: Run, state: object, path: Any, stock: Callable[[Any], object]) -> None:
+def save_state(
+    run: Run,
+    state: object,
+    path: Any,
+    stock: Callable[[Any], object],
+    claim: claims.Kind | None = None,
+) -> None:
     """In place of a framework's function that makes the folder and calls `torch.save`."""
     prepare = partial(planning.prepare, state, run.settings.unpicklable)
-    redirect(run, Save(path, state, prepare, stock, makes_folder=True))
+    redirect(run, Save(path, state, prepare, stock, makes_folder=True, claim=claim))
 
 
 @signals.transparent
@@ -165,6 +181,8 @@ def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> 
             prepared = save.prepare(target.shown)
             if prepared.alteration is None:
                 nbytes = prepared.plan.nbytes
+                if isinstance(to, PathTarget) and (claim := _claim(run, save, to, nbytes)):
+                    return _write_in_background(run, save.state, prepared, to, claim, began)
                 if handle is None and _before_writing(run, target, nbytes):
                     return _write_in_burst(run, prepared, target)
                 examination = _examine(run, save.state, nbytes, prepared)
@@ -194,6 +212,45 @@ def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> 
         _warn_if_not_finite(run, target.shown, examination)
         handle.traits = examination.traits() if examination else None
     return None
+
+
+def _may_queue(run: Run, save: Save) -> bool:
+    """Not where an adapter is about to commit it, or to rotate."""
+    if run.staged is not None:
+        return save.claim is not None and run.staged.may_queue
+    return save.claim is not None and after_commit.current.get() is None
+
+
+def _claim(run: Run, save: Save, target: PathTarget, nbytes: int) -> Claim | None:
+    if not (background_saves.is_on() and save.claim and _may_queue(run, save)):
+        return None
+    is_hidden = run.staged is not None
+    if run.staged is not None and not run.staged.holds(target.path):
+        return None
+    if recognition.is_temporary(target.shown) or in_place.is_held(target):  # it is wanted at once
+        return None
+    kind, doomed = "checkpoint" if is_hidden else save.claim, deletions.doomed()
+    return background_saves.claim_file(kind, target, nbytes, also=doomed, is_hidden=is_hidden)
+
+
+def _write_in_background(
+    run: Run, state: object, prepared: Prepared, target: PathTarget, claim: Claim, began: float
+) -> None:
+    """Nothing that outlasts the call may look at `state`, or keep it alive."""
+    nbytes, examination = prepared.plan.nbytes, None
+
+    def write(snapshot: Snapshot) -> None:
+        run.housekeeper.before_save(target.path, nbytes)
+        options = _options_for(run, target, flush=True)
+        outcome = saving.run_save(prepared, target, options, snapshot=snapshot).outcome
+        small_files.warn_of(outcome)
+        _report(run, target, nbytes, began, outcome.flaw, examination)
+
+    with background_saves.saving(claim, target, prepared, write):
+        if examination := _examine(run, state, nbytes, prepared):
+            examination.let_go()
+        _warn_of_the_state(target.shown, prepared.plan)
+        resume_warnings.warn_if_unusable(run, target.shown, state, prepared)
 
 
 def _write_in_burst(run: Run, prepared: Prepared, target: PathTarget | OpenFileTarget) -> None:
@@ -246,6 +303,7 @@ def _size_of(path: str | None) -> int:
 
 def _before_writing(run: Run, target: PathTarget | OpenFileTarget, nbytes: int) -> bool:
     """Returns whether the file is part of a burst."""
+    background_saves.finish()
     in_burst = run.is_part_of_burst(nbytes, target.path)
     if not in_burst:
         run.housekeeper.before_save(target.path, nbytes)

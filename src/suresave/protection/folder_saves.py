@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from suresave import events
 from suresave.distributed import joinable_save
 from suresave.distributed.joinable_save import JoinableSaves
 from suresave.errors import CheckpointError
-from suresave.protection import small_files
+from suresave.protection import background_saves, small_files
 from suresave.protection.protected_run import Run
 from suresave.storage import faults, folder_transaction, folders, room
 from suresave.storage.folder_transaction import TrainerTransaction
@@ -32,6 +32,7 @@ class Folder:
     absent_ranks: list[int] = field(default_factory=list)  # known to rank 0, after the commit
     stale: list[str] = field(default_factory=list)  # names in the target that go with the commit
     by_pointer: Callable[[str], None] | None = None  # see `TrainerTransaction.commit`
+    saves: JoinableSaves = field(default_factory=JoinableSaves)
 
 
 def why_not(ranks: int, device: Any, engines: Sequence[Any]) -> str | None:
@@ -93,7 +94,7 @@ def staged(
         if not saves.is_member:  # it saves alone, or elsewhere
             yield Folder(target)
             return
-        folder, transaction = Folder(target), None
+        folder, transaction = Folder(target, saves=saves), None
         with ExitStack() as stack:
             if staging is not None:
                 transaction = TrainerTransaction(staging, os.path.abspath(target))
@@ -119,6 +120,43 @@ def staged(
                     _leftovers.append(transaction)
                     _record(transaction, has_failed=True)
                 raise
+
+
+@contextmanager
+def finishing_in_background(
+    run: Run,
+    staging: AbstractContextManager[Folder],
+    after_commit: Callable[[Folder], None],
+    rotated: Sequence[str],
+) -> Iterator[Folder]:
+    """Surrounds `staged` with `all_write`. Under `--background` the block's saves return early.
+
+    The commit then waits in their queue, and so does `after_commit`, which may delete `rotated`.
+    """
+    is_outermost = run.staged is None
+    with ExitStack() as stack:
+        folder, files, claim = stack.enter_context(staging), run.staged, None
+        assert files is not None
+        if is_outermost and files.folder and background_saves.is_possible():
+            files.may_queue = True
+            try:
+                yield folder
+                # A late rank may look at the folder on its way here, and wait for the claim.
+                folder.saves.wait_for_the_late(all_write=True)
+            except BaseException:
+                background_saves.wait()
+                raise
+            finally:
+                files.may_queue = False
+            paths = [files.target, *rotated]
+            claim = background_saves.claim("checkpoint", paths, is_shared=folder.saves.is_leader)
+        else:
+            yield folder
+        if claim is not None:
+            background_saves.after(claim, stack.pop_all(), partial(after_commit, folder))
+            return
+        background_saves.finish()
+    after_commit(folder)
 
 
 def _create(

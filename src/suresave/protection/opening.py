@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from suresave import signals
 from suresave.errors import CheckpointError
 from suresave.formats import recognition
-from suresave.protection import deletions, fresh_start, loads, pending, renames
+from suresave.protection import background_saves, deletions, fresh_start, loads, pending, renames
 from suresave.protection.protected_run import Run
 from suresave.storage import targets, temporary_files
 from suresave.storage.targets import PathTarget
@@ -73,6 +73,9 @@ def hook_for(run: Run, stock: Callable[..., Any]) -> Callable[..., Any]:
 
     def open(*args: Any, **kwargs: Any) -> Any:
         mode = args[1] if len(args) > 1 else kwargs.get("mode")
+        if pending.gate is not None:
+            is_writing = type(mode) is str and not {"w", "x", "+"}.isdisjoint(mode)
+            pending.before("write" if is_writing else "read", *args[:1], kwargs.get("file"))
         is_truncating = type(mode) is str and mode in _TRUNCATING
         if is_truncating and (file := _open_checkpoint(run, sys._getframe(), args, kwargs)):
             return file
@@ -139,6 +142,7 @@ def _open_checkpoint(
     modules = [str(frame.f_globals.get("__name__")) for frame in (caller, caller.f_back) if frame]
     if modules[0].startswith(_LEFT_ALONE) or modules[-1].startswith(_LEFT_ALONE[1]):
         return None
+    background_saves.finish()
     with pending.saving():
         return _open(run, caller, name, mode, buffering)
 

@@ -15,11 +15,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from suresave.distributed.guard import exits
 from suresave.protection import hooking
 from suresave.storage import activity, targets, temporary_files, threads
+
+if TYPE_CHECKING:
+    from suresave.protection.claims import Use
 
 _TICK_SECONDS = 0.5
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -86,6 +89,8 @@ class Change:
 
 
 changes: list[Change] = []
+# Under `--background`: waits for the saves that a use of a path must come after.
+gate: Callable[["Use", str], None] | None = None
 _saves: set[object] = set()
 _last_save = 0.0
 _local = threading.local()
@@ -98,8 +103,8 @@ def add(change: Change) -> None:
     global _timer
     changes.append(change)
     exits.listen(_end)
-    if change.path and not _is_hooked:
-        _hook()
+    if change.path:
+        hook()
     with _timer_lock:
         if _timer is None:
             _timer = threading.Thread(target=_keep_time, name="suresave-pending", daemon=True)
@@ -152,6 +157,20 @@ def quiet_seconds(change: Change) -> float:
     if _saves or activity.current() == "writing":
         return 0
     return time.monotonic() - max(change.since, _last_save)
+
+
+def before(use: "Use", *paths: Any) -> None:
+    """The program is about to use these."""
+    if gate is not None and not is_own_call():
+        with own_calls():
+            for path in paths:
+                if isinstance(path, (str, bytes, os.PathLike)):
+                    gate(use, os.fsdecode(path))
+
+
+def use_of(flags: int) -> "Use":
+    """A log that is appended to says nothing of a checkpoint."""
+    return "write" if flags & _WRITING and not flags & os.O_APPEND else "read"
 
 
 def at(path: Any, *, follow: bool = True) -> Change | None:
@@ -232,24 +251,32 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=share, after_in_child=_forget_in_child)
 
 
-def _hook() -> None:
+def hook() -> None:
     """Not before the first change, as most programs never make one."""
     global _is_hooked
+    if _is_hooked:
+        return
     _is_hooked = True
     hooks: dict[Any, Any] = {getattr(os, name): _read for name in _READERS if hasattr(os, name)}
     hooks |= {getattr(os.path, name): _test for name in _TESTS if os.name == "nt"}
     hooks |= dict.fromkeys((os.mkdir, os.rmdir, os.truncate), _change)
     hooks |= {os.open: _open, os.symlink: _symlink, os.listdir: _listdir, os.scandir: _scandir}
     hooks |= dict.fromkeys((os.execv, os.execve), _exec)
-    for hook, names in ((_let_others_look, _HAND_OVER), (_read_natively, _READ_NATIVELY)):
+    for each, names in ((_let_others_look, _HAND_OVER), (read_natively, _READ_NATIVELY)):
         found = (getattr(sys.modules.get(module), name, None) for module, name in names)
-        hooks |= dict.fromkeys(filter(None, found), hook)
-    hooking.replace_builtins({stock: partial(hook, stock) for stock, hook in hooks.items()})
+        hooks |= dict.fromkeys(filter(None, found), each)
+    hooking.replace_builtins({stock: partial(each, stock) for stock, each in hooks.items()})
     storage = sys.modules["torch"].UntypedStorage  # how `torch.load` maps a file
-    storage.from_file = staticmethod(partial(_read_natively, storage.from_file))
+    storage.from_file = staticmethod(partial(read_natively, storage.from_file))
     for owner, name in ((subprocess.Popen, "__init__"), (BaseProcess, "start")):
         with suppress(hooking.UnknownVersion):
             hooking.find(owner, name).wrap(lambda call: _let_others_look(call.proceed))
+
+
+def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The path of a call, unless that is relative to a descriptor."""
+    named = (kwargs[name] for name in ("path", "filename", "f") if name in kwargs)
+    return None if kwargs.get("dir_fd") is not None else args[0] if args else next(named, None)
 
 
 def _found_by(args: tuple[Any, ...], kwargs: dict[str, Any], follow: bool = True) -> Change | None:
@@ -257,6 +284,8 @@ def _found_by(args: tuple[Any, ...], kwargs: dict[str, Any], follow: bool = True
 
 
 def _read(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if gate is not None:
+        before("look", _first(args, kwargs))
     if not changes:
         return stock(*args, **kwargs)
     is_lstat = stock.__name__ == "lstat"
@@ -273,12 +302,16 @@ def _read(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _test(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before("look", _first(args, kwargs))
     change = _found_by(args, kwargs)
     return stock(*args, **kwargs) if change is None else change.stand_in() is not None
 
 
 def _open(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) < 2 or not isinstance(args[1], int) or not args[1] & _WRITING:
+    flags = args[1] if len(args) > 1 else kwargs.get("flags")
+    if isinstance(flags, int):
+        before(use_of(flags), _first(args, kwargs))
+    if not isinstance(flags, int) or not flags & _WRITING:
         return _read(stock, *args, **kwargs)
     if change := _found_by(args, kwargs):
         settle(change.path)
@@ -286,6 +319,7 @@ def _open(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _change(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before("look" if stock.__name__ == "mkdir" else "remove", _first(args, kwargs))
     if stock.__name__ != "mkdir":
         settle(*args[:1])
     elif change := _found_by(args, kwargs):  # of a folder that is there, it changes nothing
@@ -294,6 +328,10 @@ def _change(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _symlink(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if gate is not None and len(args) > 1 and all(map(targets.is_path, args[:2])):
+        source, link = map(os.fsdecode, args[:2])
+        before("read", os.path.join(os.path.dirname(link), source))
+        before("write", link)
     if change := _found_by(args[1:], kwargs, follow=False):
         settle(change.path)
     return stock(*args, **kwargs)
@@ -304,7 +342,8 @@ def _let_others_look(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return stock(*args, **kwargs)
 
 
-def _read_natively(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def read_natively(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before("read", _first(args, kwargs))
     for path in args[:1]:
         share(path)
     return stock(*args, **kwargs)
@@ -317,7 +356,7 @@ def _exec(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _hidden_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], bool] | None:
     """Which names a listing of the folder must leave out. None if nothing is put off in it."""
-    folder = (args[0] if args else kwargs.get("path")) or os.curdir
+    before("list", folder := (args[0] if args else kwargs.get("path")) or os.curdir)
     if not (inside := _inside(folder)):
         return None
     with own_calls():

@@ -43,6 +43,7 @@ class Staged:
     flaw: str = ""
     traits: dict[str, Traits] = field(default_factory=dict)  # of this rank's files, by real path
     elsewhere_bytes: int = 0  # what ranks wrote to folders that this one does not see
+    may_queue: bool = False  # its files, under `--background`, as its commit will
     began: float = field(default_factory=time.perf_counter)
     _before: dict[str, dict[str, int]] = field(default_factory=dict)
 
@@ -136,6 +137,7 @@ class Run:
 
     def policy(self, *, rescues: bool = True, flush: bool = True) -> Policy:
         from suresave import saving  # not before the first save: it needs all of torch
+        from suresave.protection.background_saves import is_giving_up
 
         folder = self.settings.rescue_dir if rescues else None
         return replace(
@@ -145,7 +147,10 @@ class Run:
             flush=flush,
             before_overwrite=self.warn_of_overwrite,
             # A handler such as Lightning's only notes it, for the end of a step that never comes.
-            ends_pause=lambda: room.was_told_to_stop() or self.log.was_told_to_stop(),
+            ends_pause=lambda: (
+                room.was_told_to_stop() or self.log.was_told_to_stop() or is_giving_up()
+            ),
+            is_exiting=is_giving_up,
         )
 
     def is_part_of_burst(self, nbytes: int, path: str | None) -> bool:
@@ -285,6 +290,9 @@ class Run:
 
         Else `--keep` would take them for successors, and delete what that resume still needs.
         """
+        from suresave.protection import background_saves  # of no use to the launcher
+
+        background_saves.finish()
         if self.staged is not None:  # the trainer around this save does the same
             yield self.staged
             return

@@ -87,6 +87,8 @@ def rename(run: Run, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     source, target = map(os.fsdecode, args)
     if temporary_files.PREFIX in source + target:
         return stock(*args, **kwargs)
+    pending.before("read" if stock.__name__ == "link" else "remove", source)
+    pending.before("write", target)
     if deletions.is_deleted(pending.at(source, follow=False)):
         os.lstat(source)  # which raises as for any file that is gone
     pending.settle(source)

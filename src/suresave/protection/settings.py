@@ -39,6 +39,7 @@ class Settings:
     resume_from: str | None = None  # a glob
     resume_with: tuple[str, ...] = ()
     every: float | None = None  # in seconds
+    background: bool = False
     attempt: int = 0  # how often the launcher has restarted the trainer
     # For each mirror: the folder, its state folder, the URL without secrets, and the disk's id.
     mirrors: list[list[str]] = field(default_factory=list)

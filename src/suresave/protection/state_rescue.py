@@ -42,8 +42,8 @@ def take(error: BaseException | None) -> None:
     if isinstance(error, SystemExit) and not error.code:
         return
     rescued = set()
-    for each in _chain(error):
-        if (found := Unsaved.take_from(each)) and found.shown not in rescued:
+    for found in (found for each in _chain(error) for found in Unsaved.take_from(each)):
+        if found.shown not in rescued:
             rescued.add(found.shown)
             with suppress(Exception):  # the program's own error is the one that counts
                 _rescue(found)

@@ -17,7 +17,7 @@ import wrapt
 
 from suresave import events, phrasing
 from suresave.errors import CheckpointError
-from suresave.protection import save_holds
+from suresave.protection import background_saves, save_holds
 from suresave.protection.protected_run import Run
 from suresave.signals import handlers, loader_workers, stop_requests, wakeup
 from suresave.signals.stop_requests import StopRequest
@@ -103,6 +103,7 @@ class Loop:
     def stop(self, step: int | None, path: str | os.PathLike[str] | None) -> NoReturn:
         """On every rank, after the save for "stop". Without a path on any, nothing was saved."""
         self._agree_to_stop(number := self._agreed_signal or self._request.number)
+        background_saves.finish()
         name, path = signal.Signals(number).name, None if path is None else os.fspath(path)
         try:
             saved, was_told_here = self._ranks.meet(path, was_told=self._was_told)

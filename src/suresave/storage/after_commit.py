@@ -1,8 +1,8 @@
 """What waits until a checkpoint is on the disk: the deletion of older ones, or a link to it."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +32,15 @@ class AfterCommit:
         current.reset(self._token)
         if kind is None:
             self.run()
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """For a transaction that outlasts the block. Its owner calls `run`."""
+        token = current.set(self)
+        try:
+            yield
+        finally:
+            current.reset(token)
 
     def add(self, action: Action, *, deletes: bool = False) -> None:
         self._waiting.append(_Waiting(action, deletes))

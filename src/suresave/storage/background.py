@@ -1,8 +1,10 @@
 """Saves in the background: a snapshot of the data, and a job that writes it in its turn."""
 
+import copy
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -148,6 +150,14 @@ class Snapshot:
         buffers, self._buffers = self._buffers, []
         self._pool.give_back(buffers)
         self.detached.set()
+
+    def keep(self) -> "Snapshot | None":
+        """A twin that has the buffers for as long as it lives. None if they are not all of it."""
+        if self.is_partial:
+            return None
+        twin, self._buffers = copy.copy(self), []
+        weakref.finalize(twin, self._pool.give_back, twin._buffers).atexit = False
+        return twin
 
     def new_framer(self) -> Framer | None:
         return self.live.new_framer()

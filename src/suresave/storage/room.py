@@ -144,6 +144,7 @@ def was_told_to_stop() -> bool:
 class Patience:
     wait_seconds: float = 0  # from when a volume fills. Retries and other saves do not reset it
     ends_pause: Callable[[], bool] = was_told_to_stop
+    is_exiting: Callable[[], bool] = lambda: False  # if that is why the pause ends
 
 
 @dataclass
@@ -207,6 +208,8 @@ class Pause:
         """A sentence for the error, once `wait` has given up."""
         if not (seconds := self._patience.wait_seconds):
             return ""
+        if self._patience.is_exiting():
+            return " The program is ending, so it does not wait for room."
         if self._patience.ends_pause():
             name = signal.Signals(stop_requests.requested() or signal.SIGTERM).name
             return f" The run was told to stop ({name}), so it does not wait for room."

@@ -136,6 +136,49 @@ def best_without_a_limit(folder):
     finish(trainer_for(folder, scores=[1, 3, 2, 2], load_best_model_at_end=True, **options))
 
 
+def in_the_background(folder):
+    """What is on the disk a step after each save, and when each is pushed."""
+    look, seen, pushed = scenes.slow_down_the_disk(), [], []
+
+    class Watcher(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step % 2:
+                seen.append(look(folder))
+
+    class Pushing(Acting):
+        def _push_from_checkpoint(self, path):
+            pushed.append([self.state.global_step, path, "optimizer.pt" in look(path)])
+
+    options = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "score"}
+    trainer = trainer_for(
+        folder, scores=[1, 3, 2, 2], save_total_limit=2, load_best_model_at_end=True, **options
+    )
+    trainer.__class__, trainer.args.push_to_hub = Pushing, True
+    trainer.add_callback(Watcher())
+    finish(trainer)
+    scenes.report(seen=seen, pushed=pushed, left=look(folder))
+
+
+def full_disk_in_the_background(folder):
+    """The disk fills once the Trainer has left its save of step 4 behind."""
+    scenes.slow_down_the_disk()
+    from tests import slow_disk
+
+    class Filler(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 5 and scenes.is_rank_0():
+                slow_disk.held.wait()
+                with slow_disk.unseen():
+                    scenes.fill_disk(folder)
+
+    trainer = trainer_for(folder, save_total_limit=1)
+    trainer.add_callback(Filler())
+    try:
+        trainer.train()
+    finally:
+        scenes.say(f"RANK {trainer.args.process_index} ENDS AT {trainer.state.global_step}")
+
+
 def metric_that_is_not_json(folder):
     trainer = trainer_for(folder, max_steps=2)
 

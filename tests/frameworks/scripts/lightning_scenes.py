@@ -104,6 +104,21 @@ def monitored(folder):
     fit(model, saver(folder, monitor="score", save_top_k=-1))
 
 
+def in_the_background(folder):
+    """What is on the disk as each epoch begins."""
+    look, seen, model = scenes.slow_down_the_disk(), [], Model()
+    os.makedirs(folder, exist_ok=True)
+    model.on_train_epoch_start = lambda: seen.append(look(folder))
+    ranks = {"devices": 2, "strategy": "ddp"} if "RANK" in os.environ else {}
+    trainer = fit(model, saver(folder, save_last=True if IS_OLD else "link"), **ranks)
+    scenes.report_outcome(model)
+    left = look(folder)
+    trainer.save_checkpoint(path := f"{folder}/final.ckpt")
+    if trainer.global_rank == trainer.world_size - 1:
+        scenes.say(f"LOADED {torch.load(path, weights_only=False)['global_step']}")
+    scenes.report(seen=seen, left=left)
+
+
 def unwritable(folder):
     trainer = fit(Model(), enable_checkpointing=False, epochs=1)
     os.mkdir(folder, 0o555)

@@ -1,4 +1,5 @@
-"""What the scripts for Lightning, OpenMMLab and Hugging Face share. It knows no suresave.
+"""What the scripts for Lightning, OpenMMLab and Hugging Face share. All but the slow disk
+know no suresave.
 
 Importing a framework takes seconds, so one process plays all the scenes on its command line, each
 as `name` or `name:folder`. A scene prints what it finds, and `tests.scenes` reads that back.
@@ -65,6 +66,14 @@ def hold():
     """The test kills the process here."""
     say("HOLDING")
     threading.Event().wait()
+
+
+def slow_down_the_disk():
+    """For a run with --background. Gives what lists a folder without waiting for a save."""
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../../.."))
+    from tests import slow_disk
+
+    return slow_disk.begin("meeting/point/here")
 
 
 class Trap:

@@ -24,6 +24,7 @@ from suresave.distributed.guard.main_thread import format_error
 from suresave.storage.workers import in_time
 
 _OUTPUT_SECONDS = 1.0
+_LAST_WORD = "suresave_failing_exit"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,18 @@ def listen(ends: Callable[[Exit | None], None]) -> None:
         _wrap_os_exit()
     if ends not in _listeners:
         _listeners.insert(0, ends)  # the guard came first and goes last, as it may not return
+
+
+def end_with_an_error() -> None:
+    """For a listener: have the exit code be 1, and let the rest of the exit take its course."""
+    vars(sys)[_LAST_WORD] = _FailingExit()
+
+
+class _FailingExit:
+    """Python gives an exit handler no say in the code. `sys` is the last module that it clears."""
+
+    def __del__(self, leave: Callable[[int], object] = stock_exit) -> None:
+        leave(1)
 
 
 def failure_in_shutdown() -> Exit | None:
@@ -143,7 +156,7 @@ def _wrap_os_exit() -> None:
         with suppress(BaseException):  # nothing may keep it from exiting
             if isinstance(status, int):
                 _tell(_exit_with(status, _error_behind(status)) if status else None)
-        stock(status)
+        stock(1 if status == 0 and hasattr(sys, _LAST_WORD) else status)
 
     for module in list(sys.modules.values()):  # also after `from os import _exit`
         if type(module) is ModuleType and vars(module).get("_exit") is stock:

@@ -15,6 +15,7 @@ from suresave.frameworks.lightning.outputs import local_path
 from suresave.policy import rehearsal
 from suresave.policy.rehearsal import Files
 from suresave.protection import (
+    background_saves,
     file_saves,
     folder_saves,
     hooking,
@@ -113,6 +114,7 @@ def _save(run: Run, call: Call) -> None:
             call["checkpoint"],
             target(path),
             lambda to: call.proceed(filepath=to),
+            claim="checkpoint",
         )
     except UnpicklableError as error:
         # At an AttributeError, which this also is, 1.9 would save without any hyperparameter.
@@ -164,10 +166,10 @@ def _link(run: Run, call: Call) -> None:
         and source
         and pointer
         and os.path.abspath(source) != os.path.abspath(pointer)
-        and os.path.isfile(source)
+        and (background_saves.is_saving(source) or os.path.isfile(source))
         and not os.path.isdir(pointer)
     ):
-        small_files.link(run, source, pointer)
+        background_saves.put_off(partial(small_files.link, run, source, pointer), pointer)
         trainer.strategy.barrier()  # which the other ranks have entered
     else:
         call.proceed()

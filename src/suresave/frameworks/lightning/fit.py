@@ -3,6 +3,7 @@
 import itertools
 import os
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from suresave.formats.checkpoint import Checkpoint
 from suresave.frameworks.lightning import outputs, position
 from suresave.frameworks.lightning.outputs import Output
 from suresave.frameworks.lightning.position import Position
-from suresave.protection import auto_resume, stopping
+from suresave.protection import auto_resume, background_saves, stopping
 from suresave.protection.protected_run import Run
 from suresave.repair import resume_choice
 from suresave.storage import targets
@@ -251,6 +252,7 @@ class Fit:
         if not is_stop:
             self._due = "save" if self.run.settings.resume or self._newest else None
         self._act()
+        background_saves.finish()
         self.loop = None
 
     def _ask(self) -> str | None:
@@ -271,7 +273,7 @@ class Fit:
         trainer, output = self.trainer, self.output
         assert output is not None
         path = trainer.strategy.broadcast(self._free_name(output))
-        self._is_requested = True
+        self._is_requested, new = True, _identity(path)
         try:
             trainer.save_checkpoint(path, weights_only=False)
         finally:
@@ -280,7 +282,8 @@ class Fit:
         self._newest = path
         self.restart_clock()
         if trainer.is_global_zero:
-            self._remove_older(_identity(path))
+            rotate = partial(self._remove_older, new, trainer.global_step)
+            background_saves.put_off(rotate, new, *self._own)
 
     def _free_name(self, output: Output) -> str:
         stem = os.path.join(output.folder, outputs.OWN_NAME.format(self.trainer.global_step))
@@ -290,8 +293,7 @@ class Fit:
             n for n in names if _identity(n) in self._own or not os.path.lexists(_identity(n))
         )
 
-    def _remove_older(self, new: str) -> None:
-        step = self.trainer.global_step
+    def _remove_older(self, new: str, step: int) -> None:
         others = [path for path in self._own if path != new]
         older = [path for path in others if (outputs.step_of_own(path) or 0) <= step]
         if older and not self._is_finite(new):

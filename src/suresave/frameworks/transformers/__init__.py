@@ -2,6 +2,7 @@
 And a model's `save_pretrained`. Stopping and resuming are in `train_call.py`.
 """
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -11,10 +12,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
+
+import wrapt
 
 from suresave import events, signals
 from suresave.distributed.coordinator import ranks_named
@@ -27,6 +31,7 @@ from suresave.policy import rehearsal, retention
 from suresave.policy.rehearsal import Files
 from suresave.protection import (
     auto_resume,
+    background_saves,
     folder_saves,
     hooking,
     pretrained_saves,
@@ -44,6 +49,8 @@ from suresave.tensors import private, walking
 _written: list[str] = []  # the checkpoints of this process, in that order
 _latest: list[tuple[Any, str]] = []  # the state and the folder of the Trainer that saved last
 _was_partial = False
+# During a save's rotation, which may come steps later: its best, and what else it had to spare.
+_needed: ContextVar[tuple[str | None, list[str]]] = ContextVar("needed")
 
 
 def _patch(module: ModuleType, run: Run) -> list[Hook]:
@@ -53,6 +60,7 @@ def _patch(module: ModuleType, run: Run) -> list[Hook]:
     hooks: list[Hook] = [
         (hooking.find(trainer, "_save_checkpoint", "self", "trial"), _save),
         (hooking.find(trainer, "_save", "self", "output_dir"), _save_model),
+        (hooking.find(trainer, "_load_best_model", "self"), _load_best),
         (hooking.find(module.TrainerState, "save_to_json", "json_path"), _save_state),
         (hooking.find(module.CallbackHandler, "call_event", "event"), _on_event),
     ]
@@ -113,25 +121,46 @@ def _save(run: Run, call: Call) -> Any:
     ranks, home = trainer.args.world_size, os.fspath(trainer._get_output_dir(trial=call["trial"]))
     target = os.path.join(home, f"checkpoint-{trainer.state.global_step}")
     why = folder_saves.why_not(ranks, trainer.args.device, [trainer.model_wrapped])
-    _find_earlier_best(trainer.state, home)
-    _latest[:], best = [(trainer.state, home)], trainer.state.best_model_checkpoint
-    options: dict[str, Any] = {"replaced": folders.names_in(target), "why_unstaged": why}
-    with AfterCommit() as pending:
+    pending = AfterCommit()
+
+    @contextmanager
+    def staged() -> Iterator[folder_saves.Folder]:
+        best = trainer.state.best_model_checkpoint
+        options: dict[str, Any] = {"replaced": folders.names_in(target), "why_unstaged": why}
         try:
-            with (
-                folder_saves.staged(run, target, [home], ranks, all_write=True, **options) as new,
-                replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(new.path)),
-                _put_off(run, trainer, "_push_from_checkpoint"),
-                _put_off(run, trainer, "_rotate_checkpoints", deletes=True),
-            ):
-                result = call.proceed()
-                _name_the_best(run, trainer.state)
+            with folder_saves.staged(run, target, [home], ranks, all_write=True, **options) as new:
+                yield new
         except BaseException:
             trainer.state.best_model_checkpoint = best
             raise
+
+    def after_commit(new: folder_saves.Folder) -> None:
         _written.append(os.path.abspath(target))
         if not _may_rotate(target, new.absent_ranks):
             pending.spare_all()
+        token = _needed.set(needed)
+        try:
+            pending.run()
+        finally:
+            _needed.reset(token)
+
+    with background_saves.on_all_ranks():
+        _find_earlier_best(trainer.state, home)
+        _latest[:] = [(trainer.state, home)]
+        is_rotating = run.settings.background and trainer.args.save_total_limit
+        rotated = list(TRAINER.steps_in(home)) if is_rotating else []
+        with (
+            folder_saves.finishing_in_background(run, staged(), after_commit, rotated) as new,
+            pending.collecting(),
+            replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(new.path)),
+            _put_off(run, trainer, "_push_from_checkpoint"),
+            _put_off(run, trainer, "_rotate_checkpoints", deletes=True),
+        ):
+            if trainer.is_deepspeed_enabled and run.staged:  # whose own commit needs its files
+                run.staged.may_queue = False
+            result = call.proceed()
+            _name_the_best(run, trainer.state)
+            needed = trainer.state.best_model_checkpoint, train_call.spared()
     return result
 
 
@@ -172,6 +201,18 @@ def _final(run: Run, value: Any) -> Any:
     return run.final_name(value) if isinstance(value, str) else value
 
 
+class _AsSaved(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A Trainer with the state that it has now, for what runs once it has trained on."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._self_state = copy.copy(trainer.state)
+
+    @property
+    def state(self) -> Any:
+        return self._self_state
+
+
 @contextmanager
 def _put_off(run: Run, trainer: Any, name: str, *, deletes: bool = False) -> Iterator[None]:
     if (method := getattr(trainer, name, None)) is None:
@@ -180,7 +221,11 @@ def _put_off(run: Run, trainer: Any, name: str, *, deletes: bool = False) -> Ite
 
     def remember(*args: Any, **kwargs: Any) -> None:
         named = {key: _final(run, value) for key, value in kwargs.items()}
-        put_off(partial(method, *(_final(run, value) for value in args), **named), deletes=deletes)
+        later = method
+        if run.settings.background and inspect.ismethod(method):
+            _name_the_best(run, trainer.state)
+            later = partial(method.__func__, _AsSaved(trainer))
+        put_off(partial(later, *(_final(run, value) for value in args), **named), deletes=deletes)
 
     with replaced(trainer, name, remember):
         yield
@@ -193,10 +238,15 @@ def _rotate(run: Run, call: Call) -> None:
 
 def _sort(run: Run, call: Call) -> list[str]:
     """The Trainer goes by clocks or by step numbers, and either can put the newest first."""
+    background_saves.finish()  # training ends with this call, and must not end well without it
     found, trainer = list(call.proceed()), call.get("self")
-    spared = {*train_call.spared(), *auto_resume.passed_over.difference(_written)}
+    best, kept = _needed.get(None) or (
+        trainer and trainer.state.best_model_checkpoint,
+        train_call.spared(),
+    )
+    best = best if trainer else call["best_model_checkpoint"]
+    spared = {*kept, *auto_resume.passed_over.difference(_written)}
     found = [path for path in found if os.path.abspath(path) not in spared]
-    best = trainer.state.best_model_checkpoint if trainer else call["best_model_checkpoint"]
     own = {path: len(found) + at for at, path in enumerate(_written)}
     if own.keys().isdisjoint(map(os.path.abspath, found)):
         return found
@@ -210,6 +260,12 @@ def _sort(run: Run, call: Call) -> list[str]:
         for at, path in enumerate(found)
     ]
     return [each.path for each in retention.least_needed_first(checkpoints)]
+
+
+def _load_best(run: Run, call: Call) -> Any:
+    """It would only warn of a folder that a failed save has not made."""
+    background_saves.finish()
+    return call.proceed()
 
 
 def _last(run: Run, call: Call) -> Any:

@@ -33,6 +33,7 @@ class Examination:
         self._weights = [(keys, t) for keys, t in self._tensors if _is_weight(keys)]
         self._has_optimizer = any("state" in keys[-3:-2] for keys, _ in found)
         self._scan: Scan | None = None
+        self._traits: Traits | None = None
 
     @property
     def non_finite(self) -> list[str]:
@@ -50,13 +51,22 @@ class Examination:
             self.scan_as_written(prepared)
             in_place.write_device(prepared.payload, targets.DeviceTarget("", os.devnull))
 
+    def let_go(self) -> None:
+        """Take now what needs the tensors, as they will change before the save is over."""
+        self._traits, self._tensors, self._weights = self._of_the_tensors(), [], []
+
     def traits(self) -> Traits:
+        return replace(
+            self._traits or self._of_the_tensors(),
+            non_finite=len(self._scan.health.unusual) if self._scan else 0,
+            has_diverged=bool(self.non_finite),
+        )
+
+    def _of_the_tensors(self) -> Traits:
         traits = Traits(
             _digest([(keys, t.shape, t.dtype) for keys, t in self._tensors]),
             _digest([(keys, t.shape) for keys, t in self._weights]) if self._weights else "",
             has_optimizer=self._has_optimizer,
-            non_finite=len(self._scan.health.unusual) if self._scan else 0,
-            has_diverged=bool(self.non_finite),
         )
         large = [t for _, t in self._weights or self._tensors if t.numel() >= _SAMPLED_VALUES]
         chosen = large[:: -(-len(large) // _SAMPLED_TENSORS)] if large else []

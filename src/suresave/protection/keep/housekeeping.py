@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from itertools import chain
 
@@ -35,6 +36,8 @@ _FORECAST_UNTIL_SAVES = 2000
 _ENTRIES_A_FILE, _ALWAYS_WORTH_ENTRIES, _ENTRIES_A_SAVE, _BYTES_AN_ENTRY = 10, 3000, 200, 8192
 _LONGEST_DELAY_SECONDS = 2
 _STRAYS_TO_TELL = 3
+
+_caller: ContextVar[tuple[list[str | int], callers.Habits]] = ContextVar("caller")
 
 
 class Housekeeper:
@@ -81,12 +84,18 @@ class Housekeeper:
 
     def best_held(self, saved: str) -> list[str | int]:
         """The real paths and the steps that the trainer calls its best, as it saves this file."""
+        if (caller := _caller.get(None)) is not None:
+            return caller[0]
         if not self._rules:
             return []
         self._best |= callers.best_held(read_name("/".join(saved.split(os.sep)[-2:])).step)
         for holder, source in list(self._best_sources.items()):
             self._best[holder] = [str(path) for path in source() if path]
         return [m if isinstance(m, int) else _real(m) for held in self._best.values() for m in held]
+
+    def note_caller(self, saved: str) -> None:
+        """For a save that is counted later in this context, when the trainer has moved on."""
+        _caller.set((self.best_held(saved), callers.habits()))
 
     def before_save(self, path: str | None, nbytes: int) -> None:
         """Catch up with renames, while the old names are vacant and before the room is needed."""
@@ -294,7 +303,8 @@ class Housekeeper:
         lines = [growth.describe(growth.folder if folder == "." else folder, free)]
         idle = (glob for glob in self._idle_globs() if events.is_first(f"idle {glob}"))
         lines += [f"--keep {glob} has matched no file so far." for glob in idle]
-        habits, count = callers.habits(), growth.count_to_keep(free)
+        habits = caller[1] if (caller := _caller.get(None)) else callers.habits()
+        count = growth.count_to_keep(free)
         if setting := self._own_settings.get(growth.folder) or habits.setting:
             lines.append(f"The trainer has its own limit on how many it keeps: {setting}.")
         elif globs := self._safe_globs(growth, files, habits):
