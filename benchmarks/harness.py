@@ -117,6 +117,13 @@ def flush(path: Path) -> None:
         os.close(fd)
 
 
+def evict(path: Path) -> None:
+    """Drop the file from the page cache."""
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def interleave(peers: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
     """Each round runs every peer once, in a new order. A peer returns its own time."""
     rng, times = random.Random(0), {name: [] for name in peers}

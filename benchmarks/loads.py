@@ -34,12 +34,6 @@ print(time.perf_counter() - began)
 """
 
 
-def evict(path: Path) -> None:
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def tensors(count: int, nbytes: int) -> dict[str, torch.Tensor]:
     return {f"layer{n}.weight": torch.rand(nbytes // 4) for n in range(count)}
 
@@ -61,7 +55,7 @@ def checkpoints(folder: Path) -> Iterator[Case]:
         harness.flush(path)
         yield f"{name}, warm", partial(torch.load, path), None
         if hasattr(os, "posix_fadvise"):
-            yield f"{name}, cold", partial(torch.load, path), partial(evict, path)
+            yield f"{name}, cold", partial(torch.load, path), partial(harness.evict, path)
         if count in (50, 40):
             yield f"{name}, warm, in a new process", path, None
         if count == 50:
