@@ -5,6 +5,8 @@ import io
 import os
 import pickle
 import random
+import subprocess
+import sys
 import zipfile
 
 import psutil
@@ -118,6 +120,47 @@ def test_a_flipped_bit_names_the_tensor(save, mmap, record, at, key, state, tmp_
     assert key in str(error)
 
 
+@WRITERS
+def test_a_damaged_header_of_a_large_record_names_the_tensor(save, state, tmp_path):
+    save(state, path := tmp_path / "a.pt")
+    with zipfile.ZipFile(path) as archive:
+        [record] = (each for each in archive.infolist() if each.filename.endswith("data/0"))
+    flip_bit(path, record.header_offset)
+    assert "model.weight (record data/0) has a damaged header" in str(failure_of(path))
+
+
+@WRITERS
+def test_a_storage_holds_its_own_bytes_and_none_of_the_header(save, state, tmp_path):
+    save(state, tmp_path / "a.pt")
+    for tensor in suresave.load(tmp_path / "a.pt")["model"].values():
+        storage = tensor.untyped_storage()
+        assert (storage.data_ptr(), storage.nbytes()) == (tensor.data_ptr(), 4 * len(tensor))
+
+
+def test_collections_are_rare_during_a_load_and_as_before_after_it(tmp_path):
+    suresave.save([torch.ones(1) for _ in range(1000)], path := tmp_path / "a.pt")
+    usual, counts = gc.get_threshold(), set()
+
+    def count(storage, location):
+        counts.add(sum(each["collections"] for each in gc.get_stats()))
+        return storage
+
+    suresave.load(path, count)
+    assert (len(counts), gc.get_threshold()) == (1, usual)
+    flip_bit(path, data_offset(path, "data/500"))
+    failure_of(path)
+    assert gc.get_threshold() == usual
+
+
+@pytest.mark.slow
+def test_a_local_load_imports_no_store(state, tmp_path):
+    suresave.save(state, tmp_path / "a.pt")
+    source = "import sys, suresave; suresave.load('a.pt'); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path).split()
+    assert b"suresave.loading" in modules
+    assert b"suresave.storage.stores" not in modules
+
+
 def test_no_flipped_bit_changes_what_is_loaded(tmp_path):
     state = {"a": torch.arange(9.0), "b": torch.ones(3), "step": 5}
     good = suresave.save(state, tmp_path / "a.pt").path.read_bytes()
@@ -214,6 +257,14 @@ def test_a_file_that_was_zipped_again(method, mmap, tmp_path):
     torch.save(state, tmp_path / "a.pt")
     _rezip(tmp_path / "a.pt", tmp_path / "b.pt", method)
     assert_same(suresave.load(tmp_path / "b.pt", mmap=mmap), state)
+
+
+def test_tensors_are_aligned_even_if_their_records_are_not(state, tmp_path):
+    torch.save(state, tmp_path / "a.pt")
+    _rezip(tmp_path / "a.pt", path := tmp_path / "b.pt")
+    assert data_offset(path, "data/0") % 64
+    assert_same(loaded := suresave.load(path), state)
+    assert all(tensor.data_ptr() % 64 == 0 for tensor in loaded["model"].values())
 
 
 @pytest.mark.parametrize("mmap", [False, pytest.param(True, marks=needs_mmap)])

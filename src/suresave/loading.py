@@ -1,11 +1,16 @@
-"""The read path, put together: identify, read and check, and let torch unpickle."""
+"""The read path, put together: identify, read and check, and let torch unpickle.
 
+What only URLs, safetensors or damage need is imported on use. Importing all of it takes half as
+long as loading 150 MB.
+"""
+
+import gc
 import io
 import os
 import pickle
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import torch
@@ -29,16 +34,17 @@ from suresave.formats.archive_reader import (
     Record,
 )
 from suresave.formats.identify import HEAD_BYTES, identify
-from suresave.formats.pickled_tensors import tensor_keys
 from suresave.repair.checksums import check_records
-from suresave.storage import background, fault_messages, memory, targets, urls
+from suresave.storage import background, memory, targets
 from suresave.storage.reading import Reader, open_reader
 from suresave.tensors import private
 from suresave.tensors.prefetch import Downloader, Fetcher, bytes_of
 
 _TRUST_ADVICE = "If you trust the file, pass weights_only=False, which lets it run any code."
 _SALVAGE_ADVICE = "Use an earlier checkpoint, or recover the rest with `suresave salvage`."
+_NO_MMAP_OF_URL = "mmap=True needs a path, not a URL. Download the file, or drop mmap."
 _MOST_NAMED = 3
+_OBJECTS_PER_COLLECTION = 1_000_000
 
 
 def load(
@@ -61,12 +67,17 @@ def load(
     Raises:
         CheckpointError: The file is damaged, is no checkpoint, or cannot be read.
     """
-    source = urls.as_path(f)
+    source: Any = f
     url = None
-    if urls.is_remote(source):
-        if mmap:
-            raise ValueError("mmap=True needs a path, not a URL. Download the file, or drop mmap.")
-        source = url = urls.resolve(source, "load")
+    if targets.is_path(f) and targets.is_url(os.fsdecode(f)):  # type: ignore[arg-type]
+        from suresave.storage import urls
+
+        source = urls.as_path(f)
+        if urls.is_remote(source):
+            if mmap:
+                raise ValueError(_NO_MMAP_OF_URL)
+            source = url = urls.resolve(source, "load")
+    if url is not None:
         shown = url.shown
         background.wait_for_jobs(url.path)
     elif targets.is_path(source):
@@ -83,8 +94,7 @@ def load(
     request = _Request(source, map_location, forced or weights_only is None or weights_only, mmap)
     try:
         if url is not None:
-            with urls.naming("load", shown):
-                return urls.confirmed(lambda: request.download(url, verify))
+            return request.download(url, verify)
         with open_reader(source, direct=not mmap) as reader:
             return request.read(reader, verify)
     except BadFileError as error:
@@ -102,6 +112,8 @@ def load(
     except OSError as error:
         if error.errno is None or error.filename not in (None, source):
             raise  # from code that the pickle ran
+        from suresave.storage import fault_messages
+
         raise fault_messages.read_error(error, str(shown)) from error
 
 
@@ -118,14 +130,21 @@ class _Request:
         self._mmap = mmap
 
     def download(self, url: targets.UrlTarget, verify: bool) -> Any:
-        with urls.open_url(url).held() as reader:
-            return self.read(reader, verify)
+        from suresave.storage import urls
+
+        def attempt() -> Any:
+            with urls.open_url(url).held() as reader:
+                return self.read(reader, verify)
+
+        with urls.naming("load", url.shown):
+            return urls.confirmed(attempt)
 
     def read(self, reader: Reader, verify: bool) -> Any:
         kind = identify(reader.read(0, HEAD_BYTES), reader.nbytes)
         try:
             if kind == "zip":
-                return self._read_archive(Archive(reader), verify)
+                with _fewer_collections():
+                    return self._read_archive(Archive(reader), verify)
             if kind == "safetensors":
                 return self._read_safetensors(reader)
             return self._read_legacy(reader, is_tar=kind == "tar")
@@ -270,9 +289,30 @@ class _MissingRecord(DamagedRecord):
         super().__init__(name, "is missing, as after a save that was interrupted")
 
 
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """The unpickler keeps all that it makes. That sets off full collections, which find nothing,
+    and each takes as long as loading 150 MB, just to walk through torch's own objects.
+
+    The collector is not switched off, as a process that is forked meanwhile would stay so.
+    """
+    usual = gc.get_threshold()
+    raised = (_OBJECTS_PER_COLLECTION, *usual[1:])
+    is_raising = 0 < usual[0] < raised[0]  # else that is the program's wish, or another load's
+    try:
+        if is_raising:
+            gc.set_threshold(*raised)
+        yield
+    finally:
+        if is_raising and gc.get_threshold() == raised:
+            gc.set_threshold(*usual)
+
+
 def _fetch_safetensors(reader: Reader) -> dict[str, torch.Tensor] | None:
     """From a URL, straight into the tensors. The library would hold all of the data twice."""
-    if not isinstance(reader, urls.UrlReader):
+    from suresave.storage.urls import UrlReader
+
+    if not isinstance(reader, UrlReader):
         return None
     entries, offset, _ = safetensors_header.read_header(reader)
     is_plain = all(hasattr(torch, entry.dtype) for entry in entries)
@@ -290,9 +330,15 @@ def _is_storage(record: Record) -> bool:
     return record.name.startswith(STORAGE_PREFIX)
 
 
+def _tensor_keys(archive: Archive) -> dict[str, list[str]]:
+    from suresave.formats.pickled_tensors import tensor_keys
+
+    return tensor_keys(archive.read(archive.records[PICKLE_NAME]))
+
+
 def _check_storages(archive: Archive) -> None:
     if not archive.is_torchscript:
-        for key in tensor_keys(archive.read(archive.records[PICKLE_NAME])):
+        for key in _tensor_keys(archive):
             if STORAGE_PREFIX + key not in archive.records:
                 raise _MissingRecord(STORAGE_PREFIX + key)
 
@@ -302,7 +348,7 @@ def describe_damage(archive: Archive, damage: Sequence[DamagedRecord], top: str 
     keys: dict[str, list[str]] = {}
     if PICKLE_NAME in archive.records and any(d.name.startswith(STORAGE_PREFIX) for d in damage):
         with suppress(DamagedRecord):
-            keys = tensor_keys(archive.read(archive.records[PICKLE_NAME]))
+            keys = _tensor_keys(archive)
     sentences = []
     for each in damage[:_MOST_NAMED]:
         record = f"record {phrasing.printable(each.name)}"

@@ -25,6 +25,7 @@ _ENCRYPTED_OR_PATCHED = 0x2061  # the flags of a record that torch refuses to re
 _HAS_DESCRIPTOR = 0x08
 _FIRST_WINDOW_BYTES = 4096
 _LARGEST_WINDOW_BYTES = 8 << 20
+_LOCAL_LENGTHS = struct.Struct("<4s22xHH")  # of zipspec.LOCAL, what locates the data
 
 
 class Record(NamedTuple):
@@ -79,7 +80,7 @@ class Archive:
         """Where the record's data starts. Pass the bytes at its header if they are at hand."""
         if header is None:
             header = self.reader.read(record.header_offset, zipspec.LOCAL.size)
-        signature, *_, name_bytes, extra_bytes = zipspec.LOCAL.unpack_from(header)
+        signature, name_bytes, extra_bytes = _LOCAL_LENGTHS.unpack_from(header)
         offset: int = record.header_offset + zipspec.LOCAL.size + name_bytes + extra_bytes
         if signature != zipspec.LOCAL_SIGNATURE or offset + record.stored_bytes > record.end_offset:
             raise DamagedRecord(record.name, "has a damaged header")

@@ -19,7 +19,6 @@ from suresave.formats.archive_reader import (
     blocks_of,
     check_crc,
 )
-from suresave.storage import urls
 from suresave.storage.buffers import CHUNK_BYTES, Buffer
 from suresave.storage.reading import BLOCK_BYTES, Reader, whole_blocks
 from suresave.storage.workers import for_each_index
@@ -52,6 +51,8 @@ def fetch_headers(archive: Archive, records: Iterable[Record]) -> dict[str, byte
     """Of the storages at a URL, where one request after another would outlast the data."""
     if not archive.reader.is_remote:
         return {}
+    from suresave.storage import urls  # which the load of a local file does without
+
     storages = (record for record in records if record.name.startswith(STORAGE_PREFIX))
     nearby = itertools.groupby(storages, lambda record: record.header_offset // _BULK_FROM_BYTES)
     groups, headers = [list(group) for _, group in nearby], {}

@@ -21,6 +21,7 @@ class Reader:
     """A seekable file, from its current position on."""
 
     direct_fd: int | None = None  # takes `read_blocks` past the page cache
+    is_cached = False  # known to be in the page cache, so that a read waits for no disk
     is_remote = False  # each read may cost a request, and a bit may flip on its way
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -93,7 +94,8 @@ def open_reader(source: str | IO[bytes], *, direct: bool = True) -> Iterator[Rea
         else:
             reader = PositionalReader(file)
             large = reader.nbytes >= _DIRECT_FROM_BYTES
-            if direct and large and not system.is_cached(file.fileno(), reader.nbytes):
+            reader.is_cached = direct and large and system.is_cached(file.fileno(), reader.nbytes)
+            if direct and large and not reader.is_cached:
                 fd = stack.enter_context(open(source, "rb", buffering=0)).fileno()
                 if os.path.sameopenfile(fd, file.fileno()) and system.set_direct(fd, True):
                     reader.direct_fd = fd

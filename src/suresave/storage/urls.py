@@ -98,7 +98,7 @@ class UrlReader(ReopeningReader):
             self.connections = CONNECTIONS
             if self.nbytes >= 4 * CONNECTIONS * RANGE_BYTES:  # still two for each connection
                 self.range_bytes *= 2
-        self._read = partial(store.read_into, stored)
+        self.read_range = partial(store.read_into, stored)
         self._windows: tuple[tuple[int, memoryview], ...] = ()  # by offset, the latest last
 
     @contextmanager
@@ -115,18 +115,19 @@ class UrlReader(ReopeningReader):
         Reader.read_into(self, offset, view)
 
     def read_blocks(self, offset: int, view: memoryview) -> None:
-        self._read(offset, view[: self.nbytes - offset])
+        self.read_range(offset, view[: self.nbytes - offset])
 
     def fetch(self, offset: int, views: list[memoryview]) -> None:
         """Fill the views, one after another, over all connections."""
         share = min(max(sum(map(len, views)) // self.connections, _LEAST_SHARE_BYTES), RANGE_BYTES)
-        requests = list(self.requests(offset, views, share))
+        ranges = self.ranges(offset, views, share)
+        requests = [partial(self.read_range, start, *pieces) for start, pieces in ranges]
         for_each_index(len(requests), lambda index: requests[index](), self.connections)
 
-    def requests(
+    def ranges(
         self, offset: int, views: Iterable[memoryview], about_bytes: int
-    ) -> Iterator[Callable[[], None]]:
-        """Ranges of equal size, which together fill the views. Make them in any order."""
+    ) -> Iterator[tuple[int, list[memoryview]]]:
+        """Of equal size, and together they fill the views. `read_range` each, in any order."""
         waiting = [view for view in views if view][::-1]
         left = sum(map(len, waiting))
         for count in range(max(1, round(left / about_bytes)) if left else 0, 0, -1):
@@ -137,7 +138,7 @@ class UrlReader(ReopeningReader):
                     waiting.append(view[room:])
                 pieces.append(view[:room])
                 room -= len(pieces[-1])
-            yield partial(self._read, offset, *pieces)
+            yield offset, pieces
             offset, left = offset + nbytes, left - nbytes
 
     def _read_some(self, offset: int, view: memoryview) -> int:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
+from typing import TYPE_CHECKING, cast
 
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
@@ -24,22 +25,29 @@ from suresave.formats.archive_reader import (
     check_crc,
 )
 from suresave.formats.archive_writer import PAGE_ALIGNED_FROM_BYTES, TORCH_ALIGNMENT
-from suresave.storage import memory, urls
-from suresave.storage.arena import Arena
-from suresave.storage.buffers import CHUNK_BYTES, Buffer
+from suresave.storage import memory
+from suresave.storage.arena import Arena, mapped
+from suresave.storage.buffers import CHUNK_BYTES, address_of
 from suresave.storage.reading import BLOCK_BYTES, whole_blocks
 from suresave.storage.threads import Condition
 from suresave.storage.workers import Workers
+
+if TYPE_CHECKING:
+    from suresave.storage.urls import UrlReader
 
 _THREADS = 8  # they mostly wait for the disk, which wants several requests at once
 # Bounds the host memory of a load to a GPU, to which torch moves each storage as it gets it.
 _AHEAD_BYTES = 256 << 20
 _BATCH_BYTES = 2 << 20
+_BRIEF_COPY_BYTES = 32 << 10  # takes less time than handing the GIL to another thread and back
 _WRITABLE = 0x200
 
 # Unlike a ctypes array, it needs no new class for each size.
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_copy_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 
 
@@ -51,14 +59,15 @@ class _Unit:
     scheduled: bool = False
     parts_left: int = 1
     part_crcs: list[tuple[int, int]] = field(default_factory=list)
+    data_at: int = 0  # in the memory of a large record, if that starts with its header
 
 
 class Fetcher:
     """Use it as a context manager, from one thread. All records must be stored, not deflated.
 
     `beside_torch` leaves the small records to torch's reader, and takes memory from its allocator.
-    That costs what it costs torch. Huge pages are mostly quicker, but several times slower than
-    memory that was just freed, and on a virtual machine whose host has taken them back.
+    That costs what it costs torch. The arena is mostly quicker, but several times slower than
+    memory that was just freed.
     """
 
     def __init__(self, archive: Archive, *, verify: bool, beside_torch: bool = False) -> None:
@@ -71,7 +80,7 @@ class Fetcher:
         self._upcoming = deque(units)
         self._most_ahead_bytes = _AHEAD_BYTES
         self._storages: dict[str, torch.UntypedStorage] = {}
-        self._arena = Arena(sum(r.nbytes for r in archive.records.values() if is_large(r)))
+        self._arena = Arena(sum(_blocks_around([r])[1] for r in records if is_large(r)))
         self._ahead_bytes = 0
         self._tasks: deque[tuple[_Unit, Callable[[], None]]] = deque()
         self._counting = threading.Lock()
@@ -79,10 +88,7 @@ class Fetcher:
         self._stopped = False
         self._scratch = threading.local()
         alone = archive.reader.nbytes < CHUNK_BYTES or memory.is_starved()
-        threads = min(_THREADS, memory.usable_cpu_count()) if beside_torch else _THREADS
-        if isinstance(archive.reader, urls.UrlReader):
-            threads = archive.reader.connections
-        self._workers = Workers(self._work, self._stop, 0 if alone else threads)
+        self._workers = Workers(self._work, self._stop, 0 if alone else self._thread_count())
 
     def __enter__(self) -> "Fetcher":
         self._workers.start()
@@ -109,7 +115,13 @@ class Fetcher:
                 total = crc32_combine(total, crc, nbytes)
             check_crc(record, total)
         self._ahead_bytes -= record.nbytes
-        return self._storages.pop(record.name)
+        storage = self._storages.pop(record.name)
+        return _aligned_part(storage, unit.data_at, record.nbytes) if unit.data_at else storage
+
+    def _thread_count(self) -> int:
+        if self._archive.reader.is_cached:  # all is work for a core, and the caller takes part
+            return min(_THREADS, memory.usable_cpu_count() - 1)
+        return min(_THREADS, memory.usable_cpu_count()) if self._beside_torch else _THREADS
 
     def _units(self, records: list[Record]) -> Iterator[_Unit]:
         batch: list[Record] = []
@@ -148,51 +160,70 @@ class Fetcher:
         self._changed.notify_all()
 
     def _tasks_of(self, unit: _Unit) -> list[Callable[[], None]]:
-        if is_large(unit.records[0]):
-            return list(self._parts_of_large(unit))
-        return [partial(self._read_batch, unit.records)]
+        if not is_large(unit.records[0]):
+            return [partial(self._read_batch, unit.records)]
+        return self._parts_of_data(unit) if self._beside_torch else self._parts_in_blocks(unit)
 
-    def _parts_of_large(self, unit: _Unit) -> Iterator[Callable[[], None]]:
-        """Maps the storage's memory so that whole blocks of the file fall straight into it."""
+    def _parts_in_blocks(self, unit: _Unit) -> list[Callable[[], None]]:
+        """Whole blocks of the file fall straight into the storage's memory, the header with them.
+
+        To read that first would be to wait behind all that the disk has been asked for.
+        """
         [record] = unit.records
-        reader, offset = self._archive.reader, self._archive.data_offset(record)
-        # At another offset, the tensor would be misaligned.
-        in_blocks = offset % TORCH_ALIGNMENT == 0 and not self._beside_torch
-        lead = offset % BLOCK_BYTES if in_blocks else 0
-        end = lead + record.nbytes
-        if self._beside_torch:
-            storage = _allocated(record.nbytes)
-            view = bytes_of(storage)
-        else:
-            view = self._arena.allocate(whole_blocks(end) if in_blocks else end)
-            tensor = torch.frombuffer(view, dtype=torch.uint8, count=record.nbytes, offset=lead)
-            storage = tensor.untyped_storage()
-        self._storages[record.name] = storage
-        read = reader.read_blocks if in_blocks else reader.read_into
+        base, span = _blocks_around(unit.records)
+        view = self._arena.allocate(span)
+        storage = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
 
-        def read_part(index: int, start: int, _kept_alive: object) -> None:
-            read(offset - lead + start, view[start : start + CHUNK_BYTES])
-            data = view[max(start, lead) : min(start + CHUNK_BYTES, end)]
+        def read_part(start: int, stop: int) -> memoryview:
+            self._arena.populate(view[start:stop])
+            self._archive.reader.read_blocks(base + start, view[start:stop])
+            header = None if start else view[record.header_offset - base :]
+            at = unit.data_at = unit.data_at or self._archive.data_offset(record, header) - base
+            return view[max(start, at) : min(stop, at + record.nbytes)]
+
+        return self._parts(unit, storage, read_part)
+
+    def _parts_of_data(self, unit: _Unit) -> list[Callable[[], None]]:
+        [record] = unit.records
+        view = bytes_of(storage := _allocated(record.nbytes))
+
+        def read_part(start: int, stop: int) -> memoryview:
+            offset = self._archive.data_offset(record)
+            self._archive.reader.read_into(offset + start, view[start:stop])
+            return view[start:stop]
+
+        return self._parts(unit, storage, read_part)
+
+    def _parts(
+        self, unit: _Unit, storage: torch.UntypedStorage, read: Callable[[int, int], memoryview]
+    ) -> list[Callable[[], None]]:
+        """`read` fills that range of the storage, and returns the record's data in it."""
+        self._storages[unit.records[0].name] = storage
+        nbytes = storage.nbytes()
+        step = whole_blocks(-(-nbytes // max(1, round(nbytes / CHUNK_BYTES))))
+        starts = range(0, nbytes, step)
+        unit.part_crcs = [(0, 0)] * len(starts)
+
+        def read_and_sum(index: int, _kept_alive: object) -> None:
+            data = read(starts[index], starts[index] + step)
             unit.part_crcs[index] = (crc32(data) if self._verify else 0, len(data))
 
-        for index, start in enumerate(range(0, end, CHUNK_BYTES)):
-            unit.part_crcs.append((0, 0))
-            yield partial(read_part, index, start, storage)
+        return [partial(read_and_sum, index, storage) for index in range(len(starts))]
 
     def _read_batch(self, records: list[Record]) -> None:
-        start = records[0].header_offset // BLOCK_BYTES * BLOCK_BYTES
-        span = whole_blocks(_furthest_end(records[-1]) - start)
-        buffer: Buffer | None = getattr(self._scratch, "buffer", None)
-        if buffer is None or len(buffer.view) < span:
-            buffer = self._scratch.buffer = Buffer(span)
-        view = buffer.view[:span]
+        start, span = _blocks_around(records)
+        if len(getattr(self._scratch, "view", b"")) < span:
+            self._scratch.view = memoryview(mapped(span))
+        view = self._scratch.view[:span]
+        address = address_of(view)
         self._archive.reader.read_blocks(start, view)
         for record in records:
             at = self._archive.data_offset(record, view[record.header_offset - start :]) - start
             if self._verify:
                 check_crc(record, crc32(view[at : at + record.nbytes]))
             storage = self._storages[record.name] = _allocated(record.nbytes)
-            ctypes.memmove(storage.data_ptr(), buffer.address + at, record.nbytes)
+            copy = _copy_holding_gil if record.nbytes < _BRIEF_COPY_BYTES else ctypes.memmove
+            copy(storage.data_ptr(), address + at, record.nbytes)
 
     def _work(self, until: _Unit | None = None) -> None:
         def is_over() -> bool:
@@ -220,8 +251,7 @@ class Downloader(Fetcher):
     """For a URL, where requests are dear. Neighbours share one, and bring their own headers."""
 
     def __init__(self, archive: Archive, *, verify: bool) -> None:
-        assert isinstance(archive.reader, urls.UrlReader)
-        self._reader = archive.reader
+        self._reader = cast("UrlReader", archive.reader)
         super().__init__(archive, verify=verify)
         self._latest: Callable[[], memoryview | None] = lambda: None  # of the large records
         # The memory of each record, and where its header is in that.
@@ -259,6 +289,9 @@ class Downloader(Fetcher):
         bytes_of(storage)[:] = data
         return storage
 
+    def _thread_count(self) -> int:
+        return self._reader.connections
+
     def _units(self, records: list[Record]) -> Iterator[_Unit]:
         run: list[Record] = []
         for record in (each for each in records if each.name.startswith(STORAGE_PREFIX)):
@@ -285,7 +318,13 @@ class Downloader(Fetcher):
                     if each.nbytes:
                         self._framed[each.name] = view, lead + each.header_offset - start
         offset = unit.records[0].header_offset
-        return list(self._reader.requests(offset, views, self._reader.range_bytes))
+        ranges = self._reader.ranges(offset, views, self._reader.range_bytes)
+        return [partial(self._download, *each) for each in ranges]
+
+    def _download(self, offset: int, views: list[memoryview]) -> None:
+        for view in views:
+            self._arena.populate(view)
+        self._reader.read_range(offset, *views)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> memoryview:
@@ -301,6 +340,13 @@ def _allocated(nbytes: int) -> torch.UntypedStorage:
         raise MemoryError(f"cannot allocate {nbytes} bytes") from error
 
 
+def _aligned_part(storage: torch.UntypedStorage, at: int, nbytes: int) -> torch.UntypedStorage:
+    if excess := at % TORCH_ALIGNMENT:  # in a file that was zipped again
+        at -= excess
+        ctypes.memmove(storage.data_ptr() + at, storage.data_ptr() + at + excess, nbytes)
+    return storage[at : at + nbytes]  # type: ignore[no-any-return]
+
+
 def is_large(record: Record) -> bool:
     return record.nbytes >= PAGE_ALIGNED_FROM_BYTES
 
@@ -308,6 +354,12 @@ def is_large(record: Record) -> bool:
 def _furthest_end(record: Record) -> int:
     """Where the data ends at the latest. A header's name and extra field have 16-bit lengths."""
     return min(record.end_offset, record.header_offset + (1 << 18) + record.nbytes)
+
+
+def _blocks_around(records: list[Record]) -> tuple[int, int]:
+    """The offset and size of the whole blocks that hold these neighbours, headers and all."""
+    start = records[0].header_offset // BLOCK_BYTES * BLOCK_BYTES
+    return start, whole_blocks(_furthest_end(records[-1]) - start)
 
 
 def _place_in_pickle(unit: _Unit) -> tuple[int, str]:

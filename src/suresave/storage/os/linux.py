@@ -19,6 +19,7 @@ _FALLOC_FL_KEEP_SIZE = 1
 _MADV_FREE = 8
 _MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
+_MADV_POPULATE_WRITE = 23  # Linux 5.14
 _CACHE_SAMPLES = 16
 _WRITE_BACK_LAG_BYTES = 128 << 20
 
@@ -27,6 +28,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _fallocate = getattr(_libc, "fallocate64", None) or _libc.fallocate
 _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class Linux(Posix):
@@ -109,12 +111,17 @@ class Linux(Posix):
 
     def map_memory(self, nbytes: int, *, scratch: bool) -> mmap.mmap:
         memory = super().map_memory(nbytes, scratch=scratch)
-        _advise(memory, _MADV_HUGEPAGE)
         if scratch:
+            _advise(memory, _MADV_HUGEPAGE)
             # Else a forked DataLoader worker makes every later refill copy its pages first.
             # MADV_DONTFORK would leave the child an object that unmaps someone else's memory.
             _advise(memory, _MADV_WIPEONFORK)
         return memory
+
+    def populate(self, address: int, nbytes: int, *, huge: bool) -> bool:
+        if huge:  # mmap's own madvise would hold the GIL
+            _libc.madvise(address, nbytes, _MADV_HUGEPAGE)
+        return not _libc.madvise(address, nbytes, _MADV_POPULATE_WRITE)
 
     def lend_back(self, memory: mmap.mmap) -> bool:
         return _advise(memory, _MADV_FREE)

@@ -97,6 +97,13 @@ class Portable:
         """Page-aligned private memory. A forked child does not get the contents of `scratch`."""
         return mmap.mmap(-1, nbytes)
 
+    def populate(self, address: int, nbytes: int, *, huge: bool) -> bool:
+        """Get a mapping's pages in one call, and not by a fault for each. The contents stay.
+
+        False if the system has no way to. It then heeds `huge` when the faults come.
+        """
+        return False
+
     def lend_back(self, memory: mmap.mmap) -> bool:
         """Let the system take these pages if it runs short. False if it has no way to."""
         return False
