@@ -203,7 +203,7 @@ class OptimizerEntry(Entry):
         # Another kind may keep them out of sight, unless it has to move them to a device.
         if not self._loads_as_usual and any(parameter.is_cpu for parameter in self.parameters):
             return ()
-        states = look_up(saved, ("state",), {}).values()
+        states = (look_up(saved, ("state", index)) for index in range(len(self.parameters)))
         return [value for state in states if isinstance(state, dict) for value in state.values()]
 
     @property
