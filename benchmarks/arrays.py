@@ -66,7 +66,7 @@ def measure(peer: str, kind: str, nbytes: int, folder: Path) -> tuple[float, int
 def main() -> None:
     parser = harness.arguments(__doc__, rounds=3)
     parser.add_argument("--kinds", nargs="+", choices=VALUES, default=list(VALUES))
-    parser.add_argument("--megabytes", type=int, default=200)
+    parser.add_argument("--megabytes", type=int, default=100)
     args = parser.parse_args()
     logging.disable(logging.INFO)
     harness.describe_machine()

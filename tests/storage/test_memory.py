@@ -57,12 +57,23 @@ def test_saves_succeed_with_60_mb_of_address_space_where_a_bytesio_fails(tmp_pat
 
 
 @linux_only
-def test_running_out_of_memory_while_pickling_is_named(tmp_path):
-    state, save = {"buffer": np.ones(20_000_000)}, suresave.save
+def test_a_large_array_is_saved_with_60_mb_of_address_space(tmp_path):
+    state, save = {"buffer": np.ones(10_000_000)}, suresave.save
 
     def starved():
         rigs.cap_address_space(60 * MB)
-        with pytest.raises(MemoryError, match="from_numpy") as error:
+        return save(state, tmp_path / "a.pt").nbytes
+
+    assert rigs.in_child(starved) == (tmp_path / "a.pt").stat().st_size > 80 * MB
+
+
+@linux_only
+def test_running_out_of_memory_while_pickling_is_named(tmp_path):
+    state, save = {"log": "a" * 160 * MB}, suresave.save
+
+    def starved():
+        rigs.cap_address_space(60 * MB)
+        with pytest.raises(MemoryError, match="free some memory") as error:
             save(state, tmp_path / "a.pt", unpicklable="drop")
         return error.value.cause
 

@@ -90,7 +90,7 @@ def test_the_pickle_of_arrays_is_stocks_byte_for_byte(either_way):
 
 def test_strided_records_with_padding_do_not_pass_for_changed(in_place):
     records = arrays()["records"][::2, ::2]
-    assert np.array_equal(loaded(saved(records)), records)
+    assert loaded(saved(records)).tobytes() == records.view("V16").tobytes()
 
 
 def test_bytes_come_back_with_their_types_and_shared_references(either_way):

@@ -145,6 +145,8 @@ class LargeValues:
         if self._shorten:
             return reduced
         ordered = value.T if (is_fortran := value.flags.fnc) else value
+        if dtype.names:  # numpy copies fields one by one, and leaves their padding to chance
+            ordered = ordered.view(f"V{dtype.itemsize}")
         stand_in = self._mark(ordered.tobytes() if self._is_copied else ordered)
         return function, arguments, (version, value.shape, dtype, is_fortran, stand_in)
 
