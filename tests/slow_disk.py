@@ -6,6 +6,8 @@ tell that it did not. No real disk can be stopped just there: the save tries it 
 
 import os
 import posix
+import runpy
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -71,3 +73,12 @@ def running():
         yield
     finally:
         posix.rmdir(flag)
+
+
+if __name__ == "__main__":  # runs a script, with all of its saves in the background
+    import torch  # noqa: F401
+
+    background_saves.FROM_BYTES = 0
+    begin(os.path.join(os.environ["XDG_STATE_HOME"], f"meeting-{os.getpid()}/point"))
+    sys.path[0] = os.path.dirname(script := sys.argv.pop(1))
+    runpy.run_path(script, run_name="__main__")

@@ -5,7 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -14,7 +14,7 @@ from suresave import events, phrasing, signals
 from suresave.errors import SUMMARIES, CheckpointError, HostMemoryError, Unsaved
 from suresave.storage import background, memory, targets, urls, volumes
 from suresave.storage.background import Snapshot
-from suresave.storage.targets import DeviceTarget, PathTarget, StreamTarget, Target, UrlTarget
+from suresave.storage.targets import DeviceTarget, StreamTarget, Target, UrlTarget
 from suresave.storage.writer import Outcome, Policy, write_file
 from suresave.tensors import private
 from suresave.tensors.planning import Plan, Prepared, Unpicklable, prepare
@@ -131,7 +131,7 @@ def save_async(
     if isinstance(target, UrlTarget):
         background.finish_before_executors()
     with naming_memory_errors(target.shown):
-        job = in_background(prepared, target, finish)
+        job = in_background(prepared, finish, shown=target.shown, turn=target.path)
     _warn(target, prepared.plan.warnings)
     return PendingSave(job)
 
@@ -179,20 +179,17 @@ def make_policy(wait_for_space: float, rescue_dir: PathLike | None) -> Policy:
 
 def in_background(
     prepared: Prepared,
-    target: PathTarget | DeviceTarget | UrlTarget,
     finish: Callable[[Snapshot], background.Result],
     *,
-    in_stream_order: bool = False,
+    shown: str,
+    turn: str,
     log_failure: bool = True,
-    turn: str | None = None,
 ) -> background.Job[background.Result]:
     """Take a snapshot, and have `finish` write it on another thread.
 
-    With `in_stream_order` a GPU's copies are only queued. That is safe if whatever changes the
-    tensors next runs on, or waits for, the caller's current stream. Jobs of one `turn` run in
-    order, as those of one path do.
+    Jobs of one `turn`, such as a path, run in order.
     """
-    payload, turn = prepared.payload, turn or target.path
+    payload = prepared.payload
     snapshot = Snapshot(payload, payload.pool)
     if snapshot.is_partial:
         snapshot.release()
@@ -201,8 +198,7 @@ def in_background(
 
     def work() -> background.Result:
         try:
-            with naming_memory_errors(target.shown):
-                payload.drain()
+            with naming_memory_errors(shown):
                 if not snapshot.is_partial:
                     payload.let_go()
                 return finish(snapshot)
@@ -211,10 +207,9 @@ def in_background(
             snapshot.release()
 
     try:
-        with payload.queued() if in_stream_order else nullcontext():
+        with payload.queued():
             snapshot.take()
     except BaseException:
-        payload.drain()
         snapshot.release()
         raise
     job = background.Job(turn, work, log_failure=log_failure)

@@ -23,6 +23,7 @@ LAUNCHERS = {
     "stock": [],
     "run": ["-m", "suresave", "run"],
     "keep": ["-m", "suresave", "run", "--keep", "step_*.pt=1"],
+    "background": ["-m", "suresave", "run", "--background", str(rigs.ROOT / "tests/slow_disk.py")],
 }
 
 
@@ -69,7 +70,7 @@ def files_in(folder):
 def test_they_end_print_and_write_as_under_stock(homes, subtests):
     for name in programs.PROGRAMS:
         code, printed, kinds = json.loads((homes["stock"] / f"{name}.json").read_text())
-        for launcher in ("run", "keep"):
+        for launcher in ("run", "keep", "background"):
             with subtests.test(program=name, launcher=launcher):
                 ours = json.loads((homes[launcher] / f"{name}.json").read_text())
                 assert ours[:2] == [code, printed]

@@ -1,6 +1,7 @@
 """Lightning and the HF Trainer under `--background`, on a disk that works only when waited for."""
 
 import os
+import re
 
 import pytest
 
@@ -46,7 +47,7 @@ def test_the_trainer_goes_on_and_rotates_and_pushes_after_the_commit(
     assert names_in(tmp_path / "in_the_background/checkpoint-8") == files
 
     failed = played["full_disk_in_the_background"]
-    assert "checkpoint-4/optimizer.pt: the disk is full" in failed.error
+    assert re.search(r"run/checkpoint-4/\S+: the disk is full", failed.error)
     assert all(f"RANK {rank} ENDS AT 6" in failed.output for rank in range(ranks or 1))
     assert names_in(disk / "run") == ["checkpoint-2", "failed-save"]
 
@@ -73,10 +74,11 @@ def test_lightning_goes_on_and_rotates_and_links_after_the_commit(
         env={"LIGHTNING": package},
     )
     scene = played["in_the_background"]
-    assert scene["seen"] == [[], [], ["epoch=0.ckpt", "last.ckpt"], ["epoch=1.ckpt", "last.ckpt"]]
+    assert scene["seen"][:2] == [[], []]
     assert scene["left"] == ["epoch=3.ckpt", "last.ckpt"]
     assert f"LOADED {8 // (ranks or 1)}" in scene.output
-    if environment == "current":
+    if environment == "current":  # where `last` is a link, and no second save to wait for
+        assert scene["seen"][2:] == [["epoch=0.ckpt", "last.ckpt"], ["epoch=1.ckpt", "last.ckpt"]]
         assert os.readlink(tmp_path / "in_the_background/last.ckpt") == "epoch=3.ckpt"
     if others:
         assert scene["weights"] == played["whole"]["weights"]

@@ -19,7 +19,7 @@ def weights(gpu, megabytes, value=0.0):
     return {"weight": torch.full((megabytes * 250_000,), value, device=gpu.device)}
 
 
-def in_background(state, path, go_on=None, *, queued=True):
+def in_background(state, path, go_on=None):
     """As a Checkpointer saves. The writer starts only once `go_on` is set."""
     target = targets.resolve(path)
 
@@ -28,7 +28,7 @@ def in_background(state, path, go_on=None, *, queued=True):
         writer.write_file(snapshot, target, writer.Policy())
 
     prepared = planning.prepare(state, "raise", "a.pt")
-    return saving.in_background(prepared, target, write, in_stream_order=queued)
+    return saving.in_background(prepared, write, shown=target.shown, turn=target.path)
 
 
 @pytest.fixture
@@ -56,13 +56,12 @@ class TestFastPath:
             suresave.save(state, tmp_path / "a.pt")
         assert_same(torch.load(tmp_path / "a.pt"), state)
 
-    @pytest.mark.parametrize("queued", [False, True])
-    def test_a_background_save_has_its_copy_when_it_returns(self, gpu, queued, tmp_path):
+    def test_a_background_save_has_its_copy_when_it_returns(self, gpu, tmp_path):
         state, pinned = weights(gpu, 30), []
         for value in (2, 3):
             gpu.compute(lambda value=value: state["weight"].fill_(value))
             go_on = threading.Event()
-            job = in_background(state, tmp_path / "a.pt", go_on, queued=queued)
+            job = in_background(state, tmp_path / "a.pt", go_on)
             state["weight"].fill_(-1)  # as another stream might
             go_on.set()
             job.result()

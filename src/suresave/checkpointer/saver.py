@@ -66,7 +66,6 @@ class Saver:
         self._lockstep = lockstep
         self._token = token
         # All of a folder's jobs queue under its path.
-        self._queue = PathTarget(folder.path, folder.path)
         self.is_sharded = False
 
     def rehearse(
@@ -178,7 +177,7 @@ class Saver:
         return ranks
 
     def queue(self, request: Request, work: Callable[[], None]) -> Job[None]:
-        job = Job(self._queue.path, lambda: _reporting(request, work), log_failure=False)
+        job = Job(self._folder.path, lambda: _reporting(request, work), log_failure=False)
         job.start(here=not request.in_background)
         return job
 
@@ -287,9 +286,9 @@ class Saver:
             return self.queue(request, lambda: finish(None))
         return saving.in_background(
             prepared,
-            self._queue,
             lambda snapshot: _reporting(request, lambda: finish(snapshot)),
-            in_stream_order=True,
+            shown=self._folder.path,
+            turn=self._folder.path,
             log_failure=False,
         )
 

@@ -142,7 +142,7 @@ def claim_file(
     """None if the save has to block: so the program meets each foreseeable fault at its call."""
     if not (is_possible() and (is_hidden or nbytes >= FROM_BYTES or is_busy())):
         return None
-    if not (is_hidden or claims.can_reach_all(target.path)):
+    if os.path.isdir(target.path) or not (is_hidden or claims.can_reach_all(target.path)):
         return None
     background.wait_for_jobs(target.path)  # the program's own `save_async`
     queued_bytes = sum(size for _, size in list(_state.files.values()))
@@ -189,8 +189,8 @@ def saving(
         yield
         job = in_background(
             prepared,
-            target,
             lambda snapshot: context.run(write_or_keep, snapshot),
+            shown=shown,
             turn=_TURN,
             log_failure=False,
         )

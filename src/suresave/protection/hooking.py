@@ -98,7 +98,7 @@ def part_of(package: ModuleType, path: str) -> Any:
 def version_of(module: ModuleType) -> str:
     """Of the module's package."""
     package = sys.modules.get(module.__name__.partition(".")[0])
-    return str(vars(package).get("__version__", "")) if package else ""
+    return str(getattr(package, "__version__", ""))  # a lazy package has it in no other way
 
 
 def release_of(module: ModuleType) -> tuple[int, ...]:

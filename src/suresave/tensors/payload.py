@@ -91,12 +91,8 @@ class TensorPayload(Payload[Source]):
             yield
         finally:
             self._waits = True
-            self.drain()
-
-    def drain(self) -> None:
-        """Wait for the copies that were queued. After `queued` it makes no call to a device."""
-        for lane in self._lanes.values():
-            lane.drain()
+            for lane in self._lanes.values():
+                lane.drain()
 
     def let_go(self) -> None:
         """Stop keeping the storages alive. No fill can follow."""
