@@ -1,7 +1,6 @@
 """The read path, put together: identify, read and check, and let torch unpickle.
 
-What only URLs, safetensors or damage need is imported on use. Importing all of it takes half as
-long as loading 150 MB.
+What only URLs, mmap or damage need is imported on use, as imports are much of a first small load.
 """
 
 import gc
@@ -35,7 +34,7 @@ from suresave.formats.archive_reader import (
 )
 from suresave.formats.identify import HEAD_BYTES, identify
 from suresave.repair.checksums import check_records
-from suresave.storage import background, memory, targets
+from suresave.storage import background, fault_messages, memory, targets
 from suresave.storage.reading import Reader, open_reader
 from suresave.tensors import private
 from suresave.tensors.prefetch import Downloader, Fetcher, bytes_of
@@ -112,8 +111,6 @@ def load(
     except OSError as error:
         if error.errno is None or error.filename not in (None, source):
             raise  # from code that the pickle ran
-        from suresave.storage import fault_messages
-
         raise fault_messages.read_error(error, str(shown)) from error
 
 
