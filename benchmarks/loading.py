@@ -67,7 +67,7 @@ SHAPES: dict[str, tuple[Callable[[], State], int]] = {
     "base": (lambda: trained(NBYTES), 5),
     "small": (lambda: trained(150_000_000), 5),
     "huge-tensor": (lambda: {"one": torch.rand(NBYTES // 4, device=DEVICE)}, 3),
-    "tiny-tensors": (lambda: {f"t{n}": torch.rand(16, device=DEVICE) for n in range(100_000)}, 2),
+    "tiny-tensors": (lambda: {f"t{n}": torch.rand(16, device=DEVICE) for n in range(100_000)}, 1),
 }
 
 
