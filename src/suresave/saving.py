@@ -17,6 +17,7 @@ from suresave.storage.background import Snapshot
 from suresave.storage.targets import DeviceTarget, StreamTarget, Target, UrlTarget
 from suresave.storage.writer import Outcome, Policy, write_file
 from suresave.tensors import private
+from suresave.tensors.large_values import ValueChanged
 from suresave.tensors.planning import Plan, Prepared, Unpicklable, prepare
 
 PathLike = str | os.PathLike[str]
@@ -131,7 +132,11 @@ def save_async(
     if isinstance(target, UrlTarget):
         background.finish_before_executors()
     with naming_memory_errors(target.shown):
-        job = in_background(prepared, finish, shown=target.shown, turn=target.path)
+        try:
+            job = in_background(prepared, finish, shown=target.shown, turn=target.path)
+        except ValueChanged:
+            prepared = _prepare_for(target, obj, unpicklable)
+            job = in_background(prepared, finish, shown=target.shown, turn=target.path)
     _warn(target, prepared.plan.warnings)
     return PendingSave(job)
 
@@ -154,7 +159,13 @@ def run_save(
         prepared: Any = state if is_prepared else _prepare_for(target, state, options.unpicklable)
         if snapshot is None:
             background.wait_for_jobs(target.path)
-        outcome = write_file(snapshot or prepared.payload, target, options.policy)
+        try:
+            outcome = write_file(snapshot or prepared.payload, target, options.policy)
+        except ValueChanged:
+            if is_prepared or isinstance(target, (StreamTarget, DeviceTarget)):
+                raise  # it is for the caller to plan again, and a stream cannot be rewound
+            prepared = _prepare_for(target, state, options.unpicklable)
+            outcome = write_file(prepared.payload, target, options.policy)
     the_plan, seconds = prepared.plan, time.perf_counter() - began
     path: Path | str | None = None if target.path is None else Path(target.shown)
     if isinstance(target, UrlTarget):
@@ -232,9 +243,9 @@ def naming_memory_errors(shown: str) -> Iterator[None]:
         raise HostMemoryError(
             "host-memory",
             f"Cannot save {shown}: {SUMMARIES['host-memory']}.\n"
-            f"{phrasing.size(memory.free_bytes())} is free. Tensors need next to none, but all "
-            "else is pickled in memory, a numpy array at five times its size.\n"
-            "Turn large arrays into tensors with torch.from_numpy, or free some memory.",
+            f"{phrasing.size(memory.free_bytes())} is free. Tensors and large numpy arrays need "
+            "little, but lists, strings and small arrays are pickled in memory, at several times "
+            "their size.\nJoin many small values into one tensor or array, or free some memory.",
         ) from error
 
 

@@ -210,6 +210,28 @@ def test_a_change_after_the_plan_fails_that_save_and_no_later_one(tmp_path, in_p
     assert np.array_equal(loaded(path), noise(100_000))
 
 
+class Overwriter:
+    """Changes the array after the pickler has passed it, as another thread may."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __reduce__(self):
+        self.values += 1
+        return int, ()
+
+
+@pytest.mark.parametrize("save", [suresave.save, lambda *a: suresave.save_async(*a).result()])
+def test_a_save_that_meets_a_change_is_made_again_from_copies(tmp_path, in_place, save):
+    save([values := noise(100_000), Overwriter(values)], tmp_path / "a.pt")
+    assert np.array_equal(loaded(tmp_path / "a.pt")[0], values - 1)
+
+
+def test_a_stream_never_gets_a_second_archive(in_place):
+    with pytest.raises(ValueChanged):
+        saved([values := noise(100_000), Overwriter(values)])
+
+
 def test_the_first_few_megabytes_may_change_after_the_plan(tmp_path):
     prepared = planning.prepare(values := noise(MIB), "raise", "")
     values.fill(0)

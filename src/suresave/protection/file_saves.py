@@ -42,6 +42,7 @@ from suresave.storage import after_commit, in_place, targets, writer
 from suresave.storage.background import Snapshot
 from suresave.storage.targets import DeviceTarget, OpenFileTarget, PathTarget
 from suresave.tensors import planning, walking
+from suresave.tensors.large_values import ValueChanged
 from suresave.tensors.planning import Prepared
 
 if TYPE_CHECKING:
@@ -189,6 +190,8 @@ def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> 
                 options = _options_for(run, target, flush=handle is None)
                 place = target if handle is None else handle.as_target(nbytes)
                 outcome = saving.run_save(prepared, place, options).outcome
+    except ValueChanged:
+        return _write(run, save, to)
     except (CheckpointError, Unprotectable):
         raise
     except Exception as error:
