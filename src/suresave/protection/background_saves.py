@@ -27,7 +27,7 @@ from suresave.formats.names import series_key
 from suresave.protection import claims, hooking, pending, save_holds
 from suresave.protection.claims import Claim, Use
 from suresave.signals import stop_requests
-from suresave.storage import background, room, targets
+from suresave.storage import background, room, targets, volumes
 from suresave.storage.background import Job, Snapshot
 from suresave.storage.targets import PathTarget
 
@@ -145,8 +145,11 @@ def claim_file(
     if os.path.isdir(target.path) or not (is_hidden or claims.can_reach_all(target.path)):
         return None
     background.wait_for_jobs(target.path)  # the program's own `save_async`
-    queued_bytes = sum(size for _, size in list(_state.files.values()))
-    with room.trial(target, nbytes + queued_bytes, renamed=True, makes_room=False) as refusal:
+    if queued_bytes := sum(size for _, size in list(_state.files.values())):
+        if volumes.shows_less_than(target.folder, queued_bytes + nbytes):
+            return None
+        nbytes = 1  # a reservation could take the room of those before it, if only for a moment
+    with room.trial(target, nbytes, renamed=True, makes_room=False) as refusal:
         if refusal is not None:
             return None
     return claim(kind, [target.path, *also], is_shared=not is_hidden)
