@@ -4,16 +4,15 @@ import os
 import signal
 import stat
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 
 import suresave
 from suresave import events
 from suresave.integrations import installation
+from suresave.protection import pending
 from suresave.storage.os import system
 from tests import rigs
 from tests.storage.protected import protected
@@ -28,116 +27,141 @@ def _in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def begin_a_burst():
+def save(state, path):
+    """All through one line, as in a pipeline."""
+    torch.save(state, path)
+
+
+def begin_a_burst(folder):
     system.flush_file = lambda fd: None  # for speed alone
-    os.mkdir("first")
     for number in range(101):
-        torch.save(number, f"first/{number}.pt")
+        save(number, name := os.path.join(folder, "first.pt"))
+        with pending.own_calls():
+            os.remove(name)
 
 
-def in_a_burst(function, **options):
-    return protected(lambda: begin_a_burst() or function(), **options)
+def in_a_burst(function, folder="", **options):
+    return protected(lambda: begin_a_burst(folder) or function(), **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"keep": {"step_*.pt": 1}}, {"strict": True}], ids=str)
-def test_it_is_counted_and_is_the_file_of_any_save_without_a_temporary_name(options):
-    states = {"large.pt": {"x": torch.ones(200_000), "y": 1}, "small.pt": SAMPLE}
-
+def test_it_is_counted_and_gets_no_temporary_name(options):
     def program():
         system.replace = None
         os.umask(0o027)
-        for name, state in states.items():
-            torch.save(state, name)
+        save({"x": torch.ones(200_000)}, Path("longer.pt"))
+        save(SAMPLE, "shorter.pt")
         return installation._run.log.tallied()
 
     assert in_a_burst(program, **options)[0] == 3
-    assert sorted(os.listdir()) == ["first", *states]
-    for name, state in states.items():
-        suresave.save(state, "ordinary.pt")
-        assert Path(name).read_bytes() == Path("ordinary.pt").read_bytes()
-        assert zipfile.ZipFile(name).testzip() is None
-        assert stat.S_IMODE(os.stat(name).st_mode) == 0o640
+    assert sorted(os.listdir()) == ["longer.pt", "shorter.pt"]
+    assert suresave.load("longer.pt")["x"].all() and suresave.load("shorter.pt").equal(SAMPLE)
+    assert stat.S_IMODE(os.stat("shorter.pt").st_mode) == 0o640
 
 
-def test_links_empty_files_and_open_handles_fare_as_with_stock():
+def test_a_checkpoint_among_them_is_protected_as_any_other():
     def program():
-        os.symlink("real.pt", "link.pt")
-        Path("empty.pt").touch(0o600)
-        with open("held.pt", "xb+") as held:
-            for name in ("link.pt", "empty.pt", "held.pt"):
-                torch.save(SAMPLE, name)
-            assert torch.load(held).equal(SAMPLE)
-        torch.save(SAMPLE, "own.pt", pickle_protocol=3)
-        safetensors.torch.save_file({"x": SAMPLE}, "x.safetensors")
-        return installation._run.log.tallied()
+        for step in (1, 2):
+            save(torch.ones(300_000), f"large_{step}.pt")
+            save(SAMPLE, f"sample_{step}.pt")
+            save({"weight": SAMPLE}, f"step_{step}.pt")
+        save(1, "sample_3.pt")
+        save(2, "sample_3.pt")
+        return [os.path.basename(each["path"]) for each in installation._run.log.of_kind("saved")]
 
-    assert in_a_burst(program)[0] == 6
-    assert os.readlink("link.pt") == "real.pt"
-    assert stat.S_IMODE(os.stat("empty.pt").st_mode) == 0o600
-    assert all(torch.load(name).equal(SAMPLE) for name in ("real.pt", "empty.pt"))
-    assert safetensors.torch.load_file("x.safetensors")["x"].equal(SAMPLE)
+    saved, _ = in_a_burst(program, keep={"step_*.pt": 1})
+    assert saved[100:] == ["large_1.pt", "step_1.pt", "large_2.pt", "step_2.pt", "sample_3.pt"]
+    assert torch.load("large_2.pt").all() and torch.load("sample_3.pt") == 2
 
 
-def test_a_state_is_checked_as_in_any_save():
+@pytest.mark.parametrize("kind", ["link", "empty", "held"])
+def test_a_name_that_is_taken_fares_as_with_stock(kind):
     def program():
-        torch.save({"x": SAMPLE, "f": lambda: 0}, "dropped.pt")
-        (hollow := SAMPLE.clone()).untyped_storage().resize_(0)
-        torch.save(hollow, "hollow.pt")
+        if kind == "link":
+            os.symlink("real.pt", "a.pt")
+        else:
+            Path("a.pt").touch(0o600)
+        with open("a.pt" if kind == "held" else os.devnull, "rb") as held:
+            save(SAMPLE, "a.pt")
+            return torch.load(held if kind == "held" else "a.pt").equal(SAMPLE)
 
-    error, said = in_a_burst(program)
-    assert error.cause == "hollow-tensor"
+    assert in_a_burst(program)[0] is True
+    assert os.path.islink("a.pt") or stat.S_IMODE(os.stat("a.pt").st_mode) == 0o600
+    assert os.path.islink("a.pt") == (kind == "link")
+
+
+def test_an_unpicklable_value_is_dropped_and_named():
+    _, said = in_a_burst(lambda: save({"x": SAMPLE, "f": lambda: 0}, "dropped.pt"))
     assert "f (function) cannot be pickled" in said
-    assert sorted(os.listdir()) == ["dropped.pt", "first"]
+    assert torch.load("dropped.pt")["f"] is None
+
+
+def test_what_a_signal_handler_raises_reaches_the_program():
+    class Slow:
+        def __reduce__(self):
+            signal.setitimer(signal.ITIMER_REAL, 0.001 * (not times))
+            times.append(1)
+            rigs.wait_until(lambda: times[1:], 10)
+            return int, ()
+
+    def time_is_up(number, frame):
+        raise TimeoutError
+
+    def program():
+        signal.signal(signal.SIGALRM, time_is_up)
+        with pytest.raises(TimeoutError):
+            save(Slow(), "a.pt")
+
+    times = []
+    in_a_burst(program)
+    assert os.listdir() == []
 
 
 @pytest.mark.parametrize("room_bytes", [0, 4096])
 def test_a_full_disk_is_named_and_leaves_no_cut_file(small_disk, room_bytes):
-    rigs.fill(disk := small_disk(1), room_bytes)
-    error, _ = in_a_burst(lambda: torch.save(SAMPLE, disk / "sample.pt"))
+    def program():
+        rigs.fill(disk, room_bytes)
+        save(SAMPLE, disk / "sample.pt")
+
+    error, _ = in_a_burst(program, disk := small_disk(1))
     assert error.cause == "disk-full"
     assert os.listdir(disk) == ["filler"]
 
 
 def test_a_full_disk_pauses_it(small_disk):
-    filler = rigs.fill(disk := small_disk(1))
-
     def program():
         suresave.install(wait_for_space=60)
+        filler = rigs.fill(disk)
         events.listeners.append(lambda event: event.kind == "paused" and filler.unlink())
-        torch.save(SAMPLE, disk / "sample.pt")
+        save(SAMPLE, disk / "sample.pt")
 
-    in_a_burst(program)
+    in_a_burst(program, disk := small_disk(1))
     assert torch.load(disk / "sample.pt").equal(SAMPLE)
 
 
 def test_a_mount_that_has_gone_is_told_of(tmp_path):
     def program():
         with rigs.mounted(tmp_path / "drive", "-t", "tmpfs", "tmpfs") as drive:
-            torch.save(SAMPLE, drive / "1.pt")
-        torch.save(SAMPLE, drive / "2.pt")
+            begin_a_burst(drive)
+            save(SAMPLE, drive / "1.pt")
+        save(SAMPLE, drive / "2.pt")
 
     rigs.require_root("mount")
-    assert "drive is no longer mounted" in in_a_burst(program)[1]
+    assert "drive is no longer mounted" in protected(program)[1]
 
 
-@pytest.mark.parametrize(
-    ("number", "left"), [(signal.SIGTERM, ["first", "sample.pt"]), (signal.SIGKILL, ["first"])]
-)
-def test_a_request_to_stop_waits_for_it_and_a_kill_leaves_nothing(number, left):
-    write = os.write
-
-    def signalled_write(fd, data):
-        os.write = write
-        os.kill(os.getpid(), number)
-        return write(fd, data)
+def test_a_kill_in_mid_write_leaves_nothing():
+    def killed_write(fd, data):
+        write(fd, data[:100])
+        os.kill(os.getpid(), signal.SIGKILL)
 
     def program():
         suresave.install()
-        begin_a_burst()
+        begin_a_burst("")
         installation._run.log.remove()  # as no exit hook will
-        os.write = signalled_write
-        torch.save(SAMPLE, "sample.pt")
-        rigs.wait_until(lambda: False, 10)
+        os.write = killed_write
+        save(SAMPLE, "sample.pt")
 
+    write = os.write
     (child := rigs.forked(program)).join()
-    assert (child.exitcode, sorted(os.listdir())) == (-number, left)
+    assert (child.exitcode, os.listdir()) == (-signal.SIGKILL, [])

@@ -11,7 +11,6 @@ import os
 import pathlib
 import shutil
 import sys
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
@@ -23,6 +22,7 @@ from suresave.formats.identify import HEAD_BYTES, is_torch_archive
 from suresave.frameworks import Adapter, Hook
 from suresave.protection import (
     background_saves,
+    bursts,
     crashes,
     dcp_saves,
     deletions,
@@ -38,27 +38,31 @@ from suresave.protection.hooking import outside_compilation, rebind, untraced
 from suresave.protection.protected_run import Run
 from suresave.storage import targets
 
+_LOCAL_PATHS = (str, pathlib.PosixPath, pathlib.WindowsPath)
+
 _watches: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
     stock = torch.save
     signature = inspect.signature(stock)
-    names = list(signature.parameters)
 
     is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False)
 
     def bind_and_save(args: tuple[Any, ...], kwargs: dict[str, Any], module: str) -> Any:
-        if len(args) == 2 and not kwargs:  # as nearly always, and `bind` is slow
-            call = inspect.BoundArguments(signature, OrderedDict(zip(names, args, strict=False)))
-        else:
-            try:
-                call = signature.bind(*args, **kwargs)
-            except TypeError:
-                return stock(*args, **kwargs)
+        try:
+            call = signature.bind(*args, **kwargs)
+        except TypeError:
+            return stock(*args, **kwargs)
         return _save(run, stock, call, module)
 
-    untraced_save: Callable[..., Any] = bind_and_save
+    def route(args: tuple[Any, ...], kwargs: dict[str, Any], module: str, at: int) -> Any:
+        if len(args) != 2 or kwargs or type(args[1]) not in _LOCAL_PATHS:
+            return bind_and_save(args, kwargs, module)
+        ordinary = functools.partial(bind_and_save, args, kwargs, module)
+        return bursts.save(run, (module, at), stock, args[0], os.fspath(args[1]), ordinary)
+
+    untraced_save: Callable[..., Any] = route
 
     @functools.wraps(stock)
     def save(*args: Any, **kwargs: Any) -> Any:
@@ -70,9 +74,9 @@ def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
             return stock(*args, **kwargs)
         if caller is None:
             return untraced(bind_and_save)(args, kwargs, module)
-        if untraced_save is bind_and_save:  # wrapping it costs as much as a small save
-            untraced_save = untraced(bind_and_save)
-        return untraced_save(args, kwargs, module)
+        if untraced_save is route:  # wrapping it costs as much as a small save
+            untraced_save = untraced(route)
+        return untraced_save(args, kwargs, module, caller.f_lasti)
 
     rebind(stock, save)
     _alias_builtin(stock, save)

@@ -20,7 +20,6 @@ from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.formats import recognition
 from suresave.protection import (
     background_saves,
-    bursts,
     claims,
     deletions,
     fresh_start,
@@ -258,9 +257,8 @@ def _write_in_background(
 
 def _write_in_burst(run: Run, prepared: Prepared, target: PathTarget | OpenFileTarget) -> None:
     """It is neither flushed nor examined, and only counted."""
-    if not (isinstance(target, PathTarget) and bursts.try_to_write(prepared.payload, target)):
-        options = _options_for(run, target, flush=False)
-        small_files.warn_of(saving.run_save(prepared, target, options).outcome)
+    options = _options_for(run, target, flush=False)
+    small_files.warn_of(saving.run_save(prepared, target, options).outcome)
     _warn_of_the_state(target.shown, prepared.plan)
     run.saved_in_burst(cast(str, target.path))
 

@@ -88,7 +88,7 @@ class Run:
         self.announcer = Announcer()
         self._small_file_times: deque[float] = deque(maxlen=_BURST_FILES)
         self._unflushed: deque[str] = deque(maxlen=_BURST_FILES)
-        self._buffered_count = 0
+        self.burst_count = self._buffered_count = 0
         self._rescue_copies: list[str] = []
         self.pending_flaw = ""  # of the next save, for which its predecessor has had to go
         self.deleted_last: dict[tuple[str, ...], float] = {}  # by series: when its folder went
@@ -160,10 +160,14 @@ class Run:
         with suppress(OSError):
             if os.stat(path).st_size:
                 return False
+        return self.keeps_a_bursts_pace() and not (self.staged and self.staged.holds(path))
+
+    def keeps_a_bursts_pace(self) -> bool:
+        """Call it for each small, new file."""
         times, now = self._small_file_times, time.monotonic()
         in_burst = len(times) == _BURST_FILES and now - times[0] < _BURST_SECONDS
         times.append(now)
-        return in_burst and not (self.staged and self.staged.holds(path))
+        return in_burst
 
     def warn_of_overwrite(self, shown: str, reason: str) -> None:
         self.warn_of_risk(
@@ -269,6 +273,7 @@ class Run:
             events.warning("internal-error", words, once="bookkeeping")
 
     def saved_in_burst(self, path: str) -> None:
+        self.burst_count += 1
         self.log.tally()
         self._unflushed.append(path)
 

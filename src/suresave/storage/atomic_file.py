@@ -196,13 +196,12 @@ class AtomicFile:
             close(fd)
 
 
-def try_to_create(target: PathTarget, make_data: Callable[[], memoryview]) -> bool:
+def try_to_create(path: str, folder: str, make_data: Callable[[], bytes]) -> bool:
     """The short way for a small file whose name is free: write it nameless, then name it.
 
     It is not flushed. False at anything unusual, and then nothing is left: an `AtomicFile` can
     replace a file, does without nameless ones, and lets its caller tell what is wrong.
     """
-    folder = target.folder
     if folder in _awkward_folders or (fd := system.open_nameless(folder, 0o666)) is None:
         return False
     try:
@@ -213,7 +212,7 @@ def try_to_create(target: PathTarget, make_data: Callable[[], memoryview]) -> bo
         if status.st_size != len(data):
             return False
         _check_once(folder, status.st_dev)
-        system.name_file(fd, target.path)  # which never replaces
+        system.name_file(fd, path)  # which never replaces
     except OSError:
         return False
     finally:

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import functools
 import mmap
 import os
 import resource
@@ -35,7 +36,7 @@ class Linux(Posix):
     has_huge_pages = True
 
     def open_nameless(self, folder: str, mode: int) -> int | None:
-        if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
+        if not hasattr(os, "O_TMPFILE") or not _has_proc():
             return None
         try:
             return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
@@ -166,3 +167,8 @@ def _advise(memory: mmap.mmap, advice: int) -> bool:
     except OSError:  # an older kernel
         return False
     return True
+
+
+@functools.cache
+def _has_proc() -> bool:
+    return os.path.isdir("/proc/self/fd")
