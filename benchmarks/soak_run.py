@@ -31,7 +31,9 @@ FLAGS = ["--resume", "--restarts", "1000"]
 
 
 class Soak:
-    def __init__(self, disk: Path, home: Path, seed: int) -> None:
+    def __init__(self, disk: Path, home: Path, seed: int, *, in_background: bool) -> None:
+        self.flags = FLAGS + ["--background"] * in_background
+        self.lost_to_a_kill = SAVE_STEPS * (1 + in_background)  # one save may still be in flight
         self.out, self.filler, self.home = disk / "out", disk / "filler", home
         self.random = random.Random(seed)
         self.counts: Counter[str] = Counter()
@@ -39,7 +41,9 @@ class Soak:
         self.start()
 
     def start(self, steps: int = ENDLESS) -> None:
-        self.job = Job(self.home, [self.out, "--steps", steps, "--save-steps", SAVE_STEPS], FLAGS)
+        self.job = Job(
+            self.home, [self.out, "--steps", steps, "--save-steps", SAVE_STEPS], self.flags
+        )
         self.seen = 0  # how many of its steps belong to trainers that have ended
 
     def wait_while_running(self, condition, what: str) -> None:
@@ -77,7 +81,7 @@ class Soak:
     def kill_all(self) -> str:
         self.job.kill()
         self.filler.unlink(missing_ok=True)
-        self.judge(most_lost=SAVE_STEPS)
+        self.judge(most_lost=self.lost_to_a_kill)
         self.start()
         return "SIGKILL for all"
 
@@ -86,7 +90,7 @@ class Soak:
         psutil.Process(self.job.steps[-1].pid).kill()
         self.filler.unlink(missing_ok=True)
         self.wait_while_running(lambda: self.job.events("restarted")[restarts:], "the restart")
-        self.judge(most_lost=SAVE_STEPS)
+        self.judge(most_lost=self.lost_to_a_kill)
         return "SIGKILL for the trainer"
 
     def tell_to_stop(self) -> str:
@@ -157,7 +161,7 @@ class Soak:
 
     def finish(self) -> None:
         self.job.kill()
-        self.judge(most_lost=SAVE_STEPS)
+        self.judge(most_lost=self.lost_to_a_kill)
         steps = self.newest + 2 * SAVE_STEPS + 1
         self.start(steps)
         check(self.job.wait() == 0, f"exit code {self.job.process.returncode} at the end")
@@ -178,6 +182,7 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=Path("runs/soak"), help="needs 500 MB")
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the faults")
+    parser.add_argument("--background", action="store_true", help="add that flag of `run`")
     args = parser.parse_args()
     if sys.platform != "linux" or os.geteuid():
         parser.error("it needs Linux and root")
@@ -185,7 +190,7 @@ def main() -> None:
     home, began = (args.dir / f"run-seed-{args.seed}").resolve(), time.monotonic()
     harness.clear(home)
     with tempfile.TemporaryDirectory(dir=home) as scratch, small_disk(Path(scratch)) as disk:
-        soak = Soak(disk, home, args.seed)
+        soak = Soak(disk, home, args.seed, in_background=args.background)
         try:
             for count in range(1, args.faults + 1):
                 fault, seconds = soak.one_fault(), time.monotonic() - began

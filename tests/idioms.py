@@ -66,6 +66,19 @@ class Net(torch.nn.Module):
 
 
 @idiom("last.pt")
+def torch_to_a_path(folder, state):
+    torch.save(state, folder / "last.pt")
+
+
+@idiom("step_*.pt")
+def save_then_delete(folder, state):
+    earlier = list(folder.glob("step_*.pt"))
+    torch.save(state, folder / f"step_{int(state['weight'][0])}.pt")
+    for old in earlier:
+        old.unlink()
+
+
+@idiom("last.pt")
 def torch_into_open(folder, state):
     with open(folder / "last.pt", "wb") as file:
         torch.save(state, file)

@@ -159,6 +159,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 def test_whatever_uses_the_file_waits_for_it(play, subtests, tmp_path):
     def program():
         os.makedirs("far/away")

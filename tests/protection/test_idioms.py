@@ -17,8 +17,11 @@ from tests.storage.protected import protected
 
 pytestmark = rigs.posix_only
 
+ALSO_IN_BACKGROUND = "torch_to_a_path", "save_then_delete", "delete_then_save", "torch_into_open"
 EACH = pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "export")) for n in IDIOMS]
+    ("name", "background"),
+    [pytest.param(n, False, marks=[pytest.mark.slow] * (n == "export"), id=n) for n in IDIOMS]
+    + [pytest.param(n, True, id=f"{n}-background") for n in ALSO_IN_BACKGROUND],
 )
 
 
@@ -40,13 +43,13 @@ def saver(name, tmp_path):
 
 
 @EACH
-def test_a_kill_leaves_the_old_checkpoint(name, saver, tmp_path):
+def test_a_kill_leaves_the_old_checkpoint(name, background, saver, tmp_path):
     import resource
 
     def killed(save, is_protected):
         if is_protected:
             os.environ["TMPDIR"] = str(tmp_path)
-            suresave.install()
+            suresave.install(background=background)
             volumes._process_limit_bytes = lambda: None  # or it would see that coming
         # The kernel kills it at the write that passes the first megabyte.
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -62,7 +65,9 @@ def test_a_kill_leaves_the_old_checkpoint(name, saver, tmp_path):
 
 
 @EACH
-def test_a_full_disk_keeps_the_old_checkpoint_and_names_the_cause(name, saver, small_disk):
+def test_a_full_disk_keeps_the_old_checkpoint_and_names_the_cause(
+    name, background, saver, small_disk
+):
     def fails(save):
         faulthandler.disable()  # TorchScript aborts
         save()
@@ -73,14 +78,14 @@ def test_a_full_disk_keeps_the_old_checkpoint_and_names_the_cause(name, saver, s
 
     saver(disk := small_disk(5), 2, 1)()
     before = os.listdir(disk)
-    error, said = protected(saver(disk, 6, 2))
+    error, said = protected(saver(disk, 6, 2), background=background)
     assert (error.cause, value_in(disk, name), os.listdir(disk)) == ("disk-full", 1, before)
     assert "the disk is full" in said
 
 
 @EACH
 @pytest.mark.slow
-def test_a_full_disk_pauses_until_there_is_room(name, saver, small_disk):
+def test_a_full_disk_pauses_until_there_is_room(name, background, saver, small_disk):
     saver(disk := small_disk(10), 2, 1)()
     filler, save = rigs.fill(disk, rigs.MB), saver(disk, 6, 2)
 
@@ -91,7 +96,7 @@ def test_a_full_disk_pauses_until_there_is_room(name, saver, small_disk):
                 filler.unlink()
 
         at_the_pause = []
-        suresave.install()
+        suresave.install(background=background)
         events.listeners.append(free_the_disk)
         save()
         return at_the_pause
@@ -105,10 +110,10 @@ def test_a_full_disk_pauses_until_there_is_room(name, saver, small_disk):
 @pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True], ids=["lenient", "strict"])
 def test_with_room_for_one_copy_it_saves_as_stock_does_unless_strict(
-    name, saver, small_disk, strict
+    name, background, saver, small_disk, strict
 ):
     saver(disk := small_disk(6), 4, 1)()
-    result, said = protected(saver(disk, 4, 2), strict=strict)
+    result, said = protected(saver(disk, 4, 2), strict=strict, background=background)
     assert (value_in(disk, name), len(os.listdir(disk))) == (1 if strict else 2, 1)
     if strict:
         assert "--strict" in said

@@ -51,7 +51,7 @@ class _Listener:
         events.route([self._hear], self._note_topic)
 
     def refusal_of(self, package: str) -> str | None:
-        return self._refusals.get(f"unpatched {frameworks._PARTS_OF.get(package, package)}")
+        return self._refusals.get(f"unpatched {frameworks.PARTS_OF.get(package, package)}")
 
     def _note_topic(self, topic: str) -> bool:
         self._topic = topic

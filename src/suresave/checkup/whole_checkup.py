@@ -106,7 +106,7 @@ def _memory(free_bytes: int) -> Finding:
 
 
 def _enabled() -> Finding:
-    if is_on := enabling._PACKAGE in sys.modules:
+    if is_on := enabling.PACKAGE in sys.modules:
         words = "On: every run of this Python is protected, however it is started."
     else:
         words = "Off: the hooks apply under `suresave run`, or after `suresave.install()`."

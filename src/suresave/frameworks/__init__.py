@@ -26,7 +26,7 @@ Patch = Callable[[ModuleType, Run], Iterable[Hook]]
 
 # Published under more than one name. The last two are one release, and get one line.
 _OTHER_NAMES = {"lightning_fabric": "lightning", "pytorch_lightning": "lightning"}
-_PARTS_OF = {"lightning_fabric": "pytorch_lightning"}
+PARTS_OF = {"lightning_fabric": "pytorch_lightning"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _guarded(action: Callable[[ModuleType], None], module: ModuleType) -> None:
         events.warning(
             "unknown-version",
             f"This version of {named} is not known ({why}), so it saves in its own way.",
-            once=f"unpatched {_PARTS_OF.get(package, package)}",
+            once=f"unpatched {PARTS_OF.get(package, package)}",
         )
 
 

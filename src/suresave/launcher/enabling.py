@@ -15,12 +15,12 @@ from suresave.protection.settings import STARTUP_FOLDER
 from suresave.storage import atomic_file, targets, temporary_files
 from suresave.storage.pipeline import plain_file_of
 
-_PACKAGE = "_suresave_enabled"  # startup/sitecustomize.py knows this name
+PACKAGE = "_suresave_enabled"  # startup/sitecustomize.py knows this name
 _PTH = "suresave-enabled.pth"
 _COPIES = {"basic_protection.py": "basic_protection.py", "sitecustomize.py": "__init__.py"}
 _PTH_TEXT = f"""\
-# From `suresave enable`. To undo it, run `suresave disable`, or delete this file and {_PACKAGE}.
-import sys; exec("try: import {_PACKAGE}\\nexcept ImportError: pass")
+# From `suresave enable`. To undo it, run `suresave disable`, or delete this file and {PACKAGE}.
+import sys; exec("try: import {PACKAGE}\\nexcept ImportError: pass")
 """
 
 # In the syntax of any Python, so that an old one can say that it is.
@@ -32,7 +32,7 @@ folders = sorted(read or [own], key=lambda folder: (not os.path.isdir(folder), f
 caches = []
 if getattr(sys, "pycache_prefix", None):
     from importlib.util import cache_from_source
-    sources = [os.path.join(folder, "{_PACKAGE}", "any.py") for folder in folders]
+    sources = [os.path.join(folder, "{PACKAGE}", "any.py") for folder in folders]
     caches = [os.path.dirname(cache_from_source(source)) for source in sources]
 home = os.path.dirname(sys.executable)
 answer = dict(
@@ -41,13 +41,13 @@ answer = dict(
     caches=caches,
     reads_pth=not sys.flags.no_site,
     path_files=[os.path.join(home, name) for name in os.listdir(home) if name.endswith("._pth")],
-    enabled_by=getattr(sys.modules.get("{_PACKAGE}"), "__file__", None),
+    enabled_by=getattr(sys.modules.get("{PACKAGE}"), "__file__", None),
 )
 """
 _IMPORT_TORCH = f"""
 try:
     import torch
-    outcome = sys.modules["{_PACKAGE}"].outcome
+    outcome = sys.modules["{PACKAGE}"].outcome
     answer = outcome or ["none", "an import hook hides its torch", "call suresave.install()"]
 except Exception as error:
     is_missing = isinstance(error, ImportError) and error.name == "torch"
@@ -126,12 +126,12 @@ def _site_of(python: str, *options: str) -> Site:
 
 
 def _has_traces(folder: str) -> bool:
-    return any(os.path.lexists(os.path.join(folder, name)) for name in (_PTH, _PACKAGE))
+    return any(os.path.lexists(os.path.join(folder, name)) for name in (_PTH, PACKAGE))
 
 
 def _write(folder: str) -> None:
     """Each file appears whole, and the `.pth` last, as other processes may be starting."""
-    os.makedirs(package := os.path.join(folder, _PACKAGE), exist_ok=True)
+    os.makedirs(package := os.path.join(folder, PACKAGE), exist_ok=True)
     for source, name in _COPIES.items():
         atomic_file.copy(os.path.join(STARTUP_FOLDER, source), os.path.join(package, name))
     contents = plain_file_of([_PTH_TEXT.encode("ascii")])
@@ -144,7 +144,7 @@ def _remove(folder: str, site: Site) -> None:
     with suppress(FileNotFoundError):
         os.unlink(os.path.join(folder, _PTH))
     with suppress(FileNotFoundError):
-        shutil.rmtree(os.path.join(folder, _PACKAGE))
+        shutil.rmtree(os.path.join(folder, PACKAGE))
     for cache in site.caches:
         temporary_files.discard(cache)
 
