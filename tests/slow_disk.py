@@ -5,7 +5,6 @@ tell that it did not. No real disk can be stopped just there: the save tries it 
 """
 
 import os
-import posix
 import runpy
 import sys
 import threading
@@ -19,6 +18,7 @@ from suresave.storage.os import system
 _LONGEST_SECONDS = 200
 
 _folder = ""
+_raw = sys.modules[os.name]  # whose functions have no hooks
 
 
 def begin(folder):
@@ -32,7 +32,7 @@ def begin(folder):
 
     def held_flush(fd):
         deadline = time.monotonic() + _LONGEST_SECONDS
-        while background_saves._is_queued.get() and not posix.listdir(_folder):
+        while background_saves._is_queued.get() and not _raw.listdir(_folder):
             assert time.monotonic() < deadline, "nobody has waited for the save"
             held.set()
             time.sleep(0.002)
@@ -47,6 +47,8 @@ def begin(folder):
 
     class Condition(threads.Condition):
         def wait_for(self, predicate, timeout=None):
+            if predicate():
+                return True
             with running():
                 return super().wait_for(predicate, timeout)
 
@@ -58,7 +60,7 @@ def begin(folder):
 
 def visible_names(folder):
     """What another program would find just now."""
-    return sorted(name for name in posix.listdir(folder) if not name.startswith("."))
+    return sorted(name for name in _raw.listdir(folder) if not name.startswith("."))
 
 
 unseen = pending.own_calls  # in this block the test uses the disk as another program would
@@ -68,11 +70,11 @@ held = threading.Event()  # a save has come as far as its flush
 @contextmanager
 def running():
     flag = os.path.join(_folder, f"{os.getpid()}-{threading.get_ident()}-{time.monotonic_ns()}")
-    posix.mkdir(flag)
+    _raw.mkdir(flag)
     try:
         yield
     finally:
-        posix.rmdir(flag)
+        _raw.rmdir(flag)
 
 
 if __name__ == "__main__":  # runs a script, with all of its saves in the background

@@ -26,7 +26,8 @@ import torch
 import suresave
 from suresave import events
 from suresave.integrations import installation
-from suresave.protection import background_saves, pending
+from suresave.protection import background_saves, claims, pending
+from suresave.storage import background
 from tests import rigs, slow_disk
 from tests.states import weights
 from tests.storage.protected import protected
@@ -367,6 +368,34 @@ def test_a_handle_on_the_path_and_a_temporary_name_block_as_before(play):
             return first, is_there(), value(file)
 
     assert play(program)[0] == (["ckpt.pt.tmp"], True, 2)
+
+
+@pytest.mark.parametrize("moment", ["in the copy", "in a wait"])
+def test_a_signal_handler_can_save_and_use_its_file_at_any_moment(play, moment):
+    def handler(number, frame):
+        torch.save(weights(2, 3), PATH)
+        seen.append(value(shutil.copy(PATH, "out/interrupted.pt")))
+
+    def signalling_once(stock):
+        def call(*args):
+            if not seen:
+                seen.append("sent")
+                signal.raise_signal(signal.SIGALRM)
+            return stock(*args)
+
+        return call
+
+    def program():
+        signal.signal(signal.SIGALRM, handler)
+        if moment == "in the copy":
+            background.Snapshot.take = signalling_once(background.Snapshot.take)
+        torch.save(weights(2, 2), PATH)
+        claims._state.changed.wait_for = signalling_once(claims._state.changed.wait_for)
+        os.stat(PATH)
+        return seen
+
+    seen = []
+    assert play(program)[0] == ["sent", 3]
 
 
 def test_a_killed_process_holds_nobody_up(play):

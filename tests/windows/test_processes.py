@@ -209,3 +209,24 @@ def test_the_commands_write_to_a_real_console_with_a_legacy_code_page(command, t
     rigs.run_python(
         tmp_path, source, env={**os.environ, "PYTHONLEGACYWINDOWSSTDIO": "1"}, **OWN_CONSOLE
     )
+
+
+def test_a_background_save_is_waited_for_and_a_late_failure_gives_an_error_code(tmp_path):
+    source = f"""
+        import os, subprocess, sys, torch
+        sys.path.insert(0, {str(rigs.ROOT)!r})
+        from tests import slow_disk
+        look = slow_disk.begin("meeting/point/here")
+        os.mkdir("out")
+        for step in (1, 2):
+            torch.save(torch.full((500_000,), step), f"out/step_{{step}}.pt")
+        os.remove("out/step_1.pt")
+        print(look("out"), int(torch.load("out/step_2.pt")[0]), os.listdir("out"))
+        torch.save(torch.ones(500_000), "out/last.pt")
+        slow_disk.held.wait()
+        with slow_disk.unseen():
+            os.makedirs("out/last.pt/in the way")
+    """
+    result = rigs.run_protected(tmp_path, source, "--background", expect=1)
+    assert result.stdout.strip() == "['step_1.pt'] 2 ['step_2.pt']"
+    assert [torch.load(path).sum() for path in tmp_path.glob("last.rescued-*")] == [500_000]

@@ -42,7 +42,7 @@ _TURN = "--background"  # what all jobs queue for
 _MOST_QUEUED = 64
 _STARTS_A_PROGRAM = ("system", "posix_spawn", "posix_spawnp", "spawnv", "spawnve", "startfile")
 _CHANGES_NEW_FILES = ("chdir", "umask")
-_ENDS_A_PROCESS = (("os", "abort"), ("os", "kill"), ("os", "killpg"), ("signal", "raise_signal"))
+_ENDS_A_PROCESS = ("abort", "kill", "killpg")
 
 
 @dataclass
@@ -100,7 +100,7 @@ def is_possible() -> bool:
 
 def is_busy() -> bool:
     """Whether what this thread does now would come before something that is in the queue."""
-    return not _is_queued.get() and any(not claim.record.failure for claim in claims.own())
+    return not _is_queued.get() and bool(claims.own())
 
 
 def is_saving(path: str) -> bool:
@@ -112,7 +112,7 @@ def is_saving(path: str) -> bool:
 def wait() -> None:
     """For all that is in the queue."""
     if not _is_queued.get():
-        background.wait_for_jobs(_TURN)
+        claims.wait_for_own(bool)
 
 
 def finish() -> None:
@@ -126,10 +126,10 @@ def before_save(path: str | None, *, may_queue: bool) -> None:
     """The files of one checkpoint queue up. Those of the next wait, so that a kill costs one."""
     if not (path and may_queue and is_possible() and len(claims.own()) < _MOST_QUEUED):
         wait()
-    with pending.own_calls(), suppress(OSError, ValueError):
-        for each, (series, _) in list(_state.files.items()):
-            if path and series == series_key(targets.real_path(path), loosely=True):
-                claims.wait("save", each.record.paths[0])
+    elif files := dict(_state.files):
+        with pending.own_calls():
+            series = series_key(targets.real_path(path.replace("\0", "")), loosely=True)
+        claims.wait_for_own(lambda each: each in files and files[each][0] == series)
     pending.before("save", path)
     if _state.failure is not None and path:
         _say_that_it_is_dropped(path)
@@ -202,9 +202,9 @@ def saving(
     _raise_failure()
 
 
-def put_off(action: Callable[[], object], *paths: str) -> None:
+def put_off(action: Callable[[], object], *paths: str, kind: claims.Kind = "action") -> None:
     """Runs once all earlier saves are on the disk, and never if one fails. It changes `paths`."""
-    if is_busy() and (claimed := claim("action", paths)):
+    if is_busy() and (claimed := claim(kind, paths)):
         after(claimed, ExitStack(), action)
     else:
         finish()
@@ -253,7 +253,13 @@ def _queue(
 
     _state.saver = threading.get_ident()
     exits.listen(_at_exit)
-    Job(_TURN, partial(context.copy().run, job)).start()
+    queued = Job(_TURN, partial(context.copy().run, job))
+    try:
+        claim.begin()
+        queued.start()
+    except BaseException:  # Ctrl+C. If the job has started after all, the interpreter waits for it
+        claim.release()
+        raise
 
 
 def _end(claim: Claim) -> None:
@@ -347,7 +353,6 @@ def _hook() -> None:
     def named(*names: str) -> list[Any]:
         return [getattr(os, name) for name in names if hasattr(os, name)]
 
-    ends = (getattr({"os": os, "signal": signal}[m], name, None) for m, name in _ENDS_A_PROCESS)
     groups = (
         getattr(sys.modules.get("torch.distributed"), f"{verb}_process_group", None)
         for verb in ("init", "destroy")
@@ -355,7 +360,7 @@ def _hook() -> None:
     hooks: dict[Any, Any] = dict.fromkeys(named(*_STARTS_A_PROGRAM), _after_all)
     hooks |= dict.fromkeys(filter(None, groups), _after_all)
     hooks |= dict.fromkeys(named(*_CHANGES_NEW_FILES), _after_own)
-    hooks |= dict.fromkeys(filter(None, ends), _signal)
+    hooks |= dict.fromkeys([*named(*_ENDS_A_PROCESS), signal.raise_signal], _signal)
     hooks |= dict.fromkeys((os.execv, os.execve), _exec)
     hooks[os.readlink] = _readlink
     hooking.replace_builtins({stock: partial(hook, stock) for stock, hook in hooks.items()})
@@ -370,8 +375,8 @@ def _after_all(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _after_own(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not pending.is_own_call():
-        wait()
+    if is_on() and not pending.is_own_call():
+        claims.wait_for_own(lambda each: each.record.kind != "reader")
     return stock(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -29,8 +29,9 @@ from suresave.storage.threads import Condition
 Use = Literal["look", "read", "list", "save", "write", "remove", "any"]
 
 # Beside a "file", whatever is written may point to it or say that it is done. For a known trainer's
-# "checkpoint" the adapter puts such things off. Each is then an "action", as a deletion is.
-Kind = Literal["file", "checkpoint", "action"]
+# "checkpoint" the adapter puts such things off. Each is then an "action", as a deletion is. A
+# "reader", such as an upload, holds nobody up: it may have threads or programs read for it.
+Kind = Literal["file", "checkpoint", "action", "reader"]
 
 _POLL_SECONDS = 0.05
 _WORTH_A_WORD_SECONDS = 1
@@ -44,6 +45,8 @@ class Record:
     failure: list[str] = field(default_factory=list)  # the cause and the message
 
     def holds_up(self, use: Use, spellings: list[str]) -> bool:
+        if self.kind == "reader":
+            return False
         paths = [os.path.normcase(path) for path in self.paths]
         if self.kind == "action":  # a link to what is yet to be deleted may work for a moment more
             spellings = spellings[:1]
@@ -71,7 +74,6 @@ class Claim:
     def __init__(self, kind: Kind, paths: list[str], *, is_shared: bool = True) -> None:
         self.record = Record(kind, paths, _owner())
         self._file = self._ranks = self._key = None
-        _state.own.append(self)
         try:
             if is_shared:
                 self._file = Path(_folder, f"{os.getpid()}-{os.urandom(4).hex()}")
@@ -81,6 +83,10 @@ class Claim:
         except BaseException:
             self.release()
             raise
+
+    def begin(self) -> None:
+        """Now this process waits too. Before, a signal handler would wait for its own thread."""
+        _state.own.append(self)
 
     def fail(self, cause: str, message: str) -> None:
         """Nobody waits for it any more, but whoever uses the path is to learn why."""
@@ -154,7 +160,12 @@ def begin(log_folder: str) -> None:
 
 
 def own() -> list[Claim]:
-    return _state.own[:]
+    """Those that are neither over nor have failed."""
+    return [claim for claim in _state.own[:] if not claim.record.failure]
+
+
+def wait_for_own(is_awaited: Callable[[Claim], object]) -> None:
+    _state.changed.wait_for(lambda: not any(map(is_awaited, own())))
 
 
 def can_reach_all(path: str) -> bool:
@@ -169,7 +180,7 @@ def wait(use: Use, path: str = "") -> Record | None:
     began, first, spellings = time.monotonic(), None, list[str]()
     while True:
         mine = own()
-        records = [*(claim.record for claim in mine), *_of_others(use, path)]
+        records = [*(claim.record for claim in _state.own[:]), *_of_others(use, path)]
         if records and path:
             spellings = spellings or _spellings(path)
         found = [each for each in records if each.holds_up(use, spellings)]

@@ -86,6 +86,8 @@ def redirect(run: Run, save: Save) -> Any:
     if type(f) is io.BytesIO:
         return _to_a_buffer(run, save)
     if background_saves.is_on():  # not under this save's hold, or a request to stop could starve
+        if pending.is_own_call():  # a signal handler has broken into our code, and no hook applies
+            save = replace(save, claim=None)
         with _failing(run, save):
             background_saves.before_save(_name_of(f), may_queue=_may_queue(run, save))
     with save_holds.holding(_name_of(f)):

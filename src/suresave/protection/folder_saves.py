@@ -13,7 +13,7 @@ from suresave import events
 from suresave.distributed import joinable_save
 from suresave.distributed.joinable_save import JoinableSaves
 from suresave.errors import CheckpointError
-from suresave.protection import background_saves, small_files
+from suresave.protection import background_saves, pending, small_files
 from suresave.protection.protected_run import Run
 from suresave.storage import faults, folder_transaction, folders, room
 from suresave.storage.folder_transaction import TrainerTransaction
@@ -133,7 +133,7 @@ def finishing_in_background(
 
     The commit then waits in their queue, and so does `after_commit`, which may delete `rotated`.
     """
-    is_outermost = run.staged is None
+    is_outermost = run.staged is None and not pending.is_own_call()
     with ExitStack() as stack:
         folder, files, claim = stack.enter_context(staging), run.staged, None
         assert files is not None

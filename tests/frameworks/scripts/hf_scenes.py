@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import moments
 import numpy
@@ -147,7 +148,8 @@ def in_the_background(folder):
 
     class Pushing(Acting):
         def _push_from_checkpoint(self, path):
-            pushed.append([self.state.global_step, path, "optimizer.pt" in look(path)])
+            names = ThreadPoolExecutor().submit(os.listdir, path).result()  # as an uploader would
+            pushed.append([self.state.global_step, path, "optimizer.pt" in names])
 
     options = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "score"}
     trainer = trainer_for(

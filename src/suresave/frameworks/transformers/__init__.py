@@ -43,7 +43,7 @@ from suresave.protection.pretrained_saves import Contents, replaced
 from suresave.protection.protected_run import Run
 from suresave.protection.trainer_rehearsal import Schedule, WillFail
 from suresave.storage import folder_transaction, folders
-from suresave.storage.after_commit import AfterCommit, put_off
+from suresave.storage.after_commit import Action, AfterCommit, put_off
 from suresave.tensors import private, walking
 
 _written: list[str] = []  # the checkpoints of this process, in that order
@@ -121,7 +121,7 @@ def _save(run: Run, call: Call) -> Any:
     ranks, home = trainer.args.world_size, os.fspath(trainer._get_output_dir(trial=call["trial"]))
     target = os.path.join(home, f"checkpoint-{trainer.state.global_step}")
     why = folder_saves.why_not(ranks, trainer.args.device, [trainer.model_wrapped])
-    pending = AfterCommit()
+    pending, pushes = AfterCommit(), list[Action]()
 
     @contextmanager
     def staged() -> Iterator[folder_saves.Folder]:
@@ -153,14 +153,16 @@ def _save(run: Run, call: Call) -> Any:
             folder_saves.finishing_in_background(run, staged(), after_commit, rotated) as new,
             pending.collecting(),
             replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(new.path)),
-            _put_off(run, trainer, "_push_from_checkpoint"),
-            _put_off(run, trainer, "_rotate_checkpoints", deletes=True),
+            _put_off(run, trainer, "_push_from_checkpoint", pushes.append),
+            _put_off(run, trainer, "_rotate_checkpoints", partial(put_off, deletes=True)),
         ):
             if trainer.is_deepspeed_enabled and run.staged:  # whose own commit needs its files
                 run.staged.may_queue = False
             result = call.proceed()
             _name_the_best(run, trainer.state)
             needed = trainer.state.best_model_checkpoint, train_call.spared()
+    for push in pushes:
+        background_saves.put_off(push, target, kind="reader")
     return result
 
 
@@ -214,7 +216,7 @@ class _AsSaved(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 @contextmanager
-def _put_off(run: Run, trainer: Any, name: str, *, deletes: bool = False) -> Iterator[None]:
+def _put_off(run: Run, trainer: Any, name: str, defer: Callable[[Action], None]) -> Iterator[None]:
     if (method := getattr(trainer, name, None)) is None:
         yield
         return
@@ -225,7 +227,7 @@ def _put_off(run: Run, trainer: Any, name: str, *, deletes: bool = False) -> Ite
         if run.settings.background and inspect.ismethod(method):
             _name_the_best(run, trainer.state)
             later = partial(method.__func__, _AsSaved(trainer))
-        put_off(partial(later, *(_final(run, value) for value in args), **named), deletes=deletes)
+        defer(partial(later, *(_final(run, value) for value in args), **named))
 
     with replaced(trainer, name, remember):
         yield
