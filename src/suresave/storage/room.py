@@ -175,8 +175,8 @@ class Pause:
         if not self._patience.wait_seconds or self._patience.ends_pause():
             return False
         spell = _spells.setdefault(volumes.mount_point(self._folder), _Spell(nbytes))
-        spell.waited_seconds += attempt_seconds
-        if (left := self._patience.wait_seconds - spell.waited_seconds) <= 0:
+        spell.waited_seconds = before = spell.waited_seconds + attempt_seconds
+        if (left := self._patience.wait_seconds - before) <= 0:
             return False
         if (began := time.monotonic()) >= self._next_reminder:
             self._next_reminder = began + _REMINDER_SECONDS
@@ -190,8 +190,8 @@ class Pause:
             # An attempt that fails only in mid-write is costly, and fills the disk for all others.
             with activity.doing("waiting for room"):
                 self._sleep(nbytes, 2 * attempt_seconds, left)
-        finally:
-            spell.waited_seconds += time.monotonic() - began
+        finally:  # another thread may have waited through the same time
+            spell.waited_seconds = max(spell.waited_seconds, before + time.monotonic() - began)
         return True
 
     def end(self, nbytes: int) -> None:

@@ -95,7 +95,11 @@ def incident_a(folder):
 
 
 def full_disk(folder):
-    fit(Model(), saver(folder), AtSave(2, lambda _: scenes.fill_disk(folder)))
+    def fill(checkpoint):
+        os.listdir(folder)  # by then a rotation in the background has freed its room
+        scenes.fill_disk(folder)
+
+    fit(Model(), saver(folder), AtSave(2, fill))
 
 
 def monitored(folder):

@@ -149,16 +149,16 @@ def _save(run: Run, call: Call) -> Any:
         _latest[:] = [(trainer.state, home)]
         is_rotating = run.settings.background and trainer.args.save_total_limit
         rotated = list(TRAINER.steps_in(home)) if is_rotating else []
-        with (
-            folder_saves.finishing_in_background(run, staged(), after_commit, rotated) as new,
-            pending.collecting(),
-            replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(new.path)),
-            _put_off(run, trainer, "_push_from_checkpoint", pushes.append),
-            _put_off(run, trainer, "_rotate_checkpoints", partial(put_off, deletes=True)),
-        ):
+        with folder_saves.finishing_in_background(run, staged(), after_commit, rotated) as new:
             if trainer.is_deepspeed_enabled and run.staged:  # whose own commit needs its files
                 run.staged.may_queue = False
-            result = call.proceed()
+            with (
+                pending.collecting(),
+                replaced(trainer, "_get_output_dir", lambda trial=None: os.path.dirname(new.path)),
+                _put_off(run, trainer, "_push_from_checkpoint", pushes.append),
+                _put_off(run, trainer, "_rotate_checkpoints", partial(put_off, deletes=True)),
+            ):
+                result = call.proceed()
             _name_the_best(run, trainer.state)
             needed = trainer.state.best_model_checkpoint, train_call.spared()
     for push in pushes:
