@@ -60,6 +60,7 @@ def main():
     options = harness.arguments(__doc__, rounds=7).parse_args()
     harness.describe_machine()
     launchers = {"stock": [], "run": ["-m", "suresave", "run"]}
+    launchers["background"] = [*launchers["run"], "--background"]
     results = {name: [] for name in launchers}
     for _ in range(options.rounds):
         for name, words in launchers.items():
@@ -69,8 +70,9 @@ def main():
             results[name].append(json.loads(done.stdout))
             shutil.rmtree(folder)
     for case in results["stock"][0]:
-        stock, run = (statistics.median(r[case] for r in results[name]) for name in launchers)
-        print(f"{case:26}{stock * 1e6:12.1f} us{run * 1e6:12.1f} us{run / stock:8.2f}")
+        times = {name: statistics.median(r[case] for r in results[name]) for name in launchers}
+        cells = (f"{n} {t * 1e6:.1f} us ({t / times['stock']:.2f})" for n, t in times.items())
+        print(f"{case:26}", *(f"{cell:32}" for cell in cells))
 
 
 if __name__ == "__main__":

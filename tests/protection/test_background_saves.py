@@ -263,6 +263,16 @@ def test_keep_goes_by_the_best_and_the_weights_at_the_time_of_each_call(play):
     assert "NaN" not in said
 
 
+def test_a_buffer_is_judged_by_its_own_weights_and_not_by_the_next(play):
+    def program():
+        weight = torch.randn(500_000)
+        for step, change in enumerate([0.01, 0.01, torch.nan, 0.01], 1):
+            write_bytes({"weight": weight.add_(change)}, f"out/step_{step}.pt")
+        return sorted(os.listdir("out"))
+
+    assert play(program, keep="step_*.pt=1")[0] == ["step_2.pt", "step_4.pt"]
+
+
 def test_a_fault_that_can_be_foreseen_is_raised_by_the_call_itself(play, small_disk):
     disk = small_disk(3)
 

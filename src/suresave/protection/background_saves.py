@@ -41,7 +41,7 @@ FROM_BYTES = events.CHECKPOINT_FROM_BYTES
 _TURN = "--background"  # what all jobs queue for
 _MOST_QUEUED = 64
 _STARTS_A_PROGRAM = ("system", "posix_spawn", "posix_spawnp", "spawnv", "spawnve", "startfile")
-_CHANGES_NEW_FILES = ("chdir", "umask")
+_CHANGES_NEW_FILES = ("chdir", "chroot", "umask", "setuid", "seteuid", "setgid", "setegid")
 _ENDS_A_PROCESS = ("abort", "kill", "killpg")
 
 

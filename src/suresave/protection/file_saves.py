@@ -5,7 +5,7 @@ it, that writes a sibling, so that a failure costs nothing.
 import io
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -241,14 +241,14 @@ def _write_in_background(
     run: Run, state: object, prepared: Prepared, target: PathTarget, claim: Claim, began: float
 ) -> None:
     """Nothing that outlasts the call may look at `state`, or keep it alive."""
-    nbytes, examination = prepared.plan.nbytes, None
+    nbytes, examination, buffered = prepared.plan.nbytes, None, run.buffered_traits
 
     def write(snapshot: Snapshot) -> None:
         run.housekeeper.before_save(target.path, nbytes)
         options = _options_for(run, target, flush=True)
         outcome = saving.run_save(prepared, target, options, snapshot=snapshot).outcome
         small_files.warn_of(outcome)
-        _report(run, target, nbytes, began, outcome.flaw, examination)
+        _report(run, target, nbytes, began, outcome.flaw, examination, buffered)
 
     with background_saves.saving(claim, target, prepared, write):
         if examination := _examine(run, state, nbytes, prepared):
@@ -360,10 +360,13 @@ def _report(
     began: float,
     flaw: str,
     examination: Examination | None,
+    buffered: Mapping[int, Traits] | None = None,
 ) -> None:
+    """`buffered` is `Run.buffered_traits` as it was at the call, if that is over."""
+    buffered = run.buffered_traits if buffered is None else buffered
     with run.keeping_track(target.shown):
         _warn_if_not_finite(run, target.shown, examination)
-        traits = examination.traits() if examination else run.buffered_traits.get(nbytes, Traits())
+        traits = examination.traits() if examination else buffered.get(nbytes, Traits())
         seconds = time.perf_counter() - began
         status = os.fstat(target.file.fileno()) if isinstance(target, OpenFileTarget) else None
         renames.report(
