@@ -158,7 +158,7 @@ def test_a_local_load_imports_no_store(state, tmp_path):
     source = "import sys, suresave; suresave.load('a.pt'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path).split()
     assert b"suresave.loading" in modules
-    assert b"suresave.storage.stores" not in modules
+    assert not {b"suresave.storage.stores", b"psutil"} & set(modules)
 
 
 def test_no_flipped_bit_changes_what_is_loaded(tmp_path):

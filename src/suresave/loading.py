@@ -24,7 +24,7 @@ from suresave.errors import (
     TruncatedFileError,
     in_context,
 )
-from suresave.formats import keypaths, safetensors_header, zipspec
+from suresave.formats import keypaths, zipspec
 from suresave.formats.archive_reader import (
     PICKLE_NAME,
     STORAGE_PREFIX,
@@ -34,7 +34,7 @@ from suresave.formats.archive_reader import (
 )
 from suresave.formats.identify import HEAD_BYTES, identify
 from suresave.repair.checksums import check_records
-from suresave.storage import background, fault_messages, memory, targets
+from suresave.storage import background, memory, targets
 from suresave.storage.reading import Reader, open_reader
 from suresave.tensors import private
 from suresave.tensors.prefetch import Downloader, Fetcher, bytes_of
@@ -111,6 +111,8 @@ def load(
     except OSError as error:
         if error.errno is None or error.filename not in (None, source):
             raise  # from code that the pickle ran
+        from suresave.storage import fault_messages
+
         raise fault_messages.read_error(error, str(shown)) from error
 
 
@@ -307,6 +309,7 @@ def _fewer_collections() -> Iterator[None]:
 
 def _fetch_safetensors(reader: Reader) -> dict[str, torch.Tensor] | None:
     """From a URL, straight into the tensors. The library would hold all of the data twice."""
+    from suresave.formats import safetensors_header
     from suresave.storage.urls import UrlReader
 
     if not isinstance(reader, UrlReader):

@@ -195,10 +195,12 @@ def in_background(
     shown: str,
     turn: str,
     log_failure: bool = True,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> background.Job[background.Result]:
     """Take a snapshot, and have `finish` write it on another thread.
 
-    Jobs of one `turn`, such as a path, run in order.
+    Jobs of one `turn`, such as a path, run in order. `meanwhile` is done during the copy, and
+    if it raises, no job begins.
     """
     payload = prepared.payload
     snapshot = Snapshot(payload, payload.pool)
@@ -219,7 +221,7 @@ def in_background(
 
     try:
         with payload.queued():
-            snapshot.take()
+            snapshot.take(meanwhile)
     except BaseException:
         snapshot.release()
         raise

@@ -1,5 +1,6 @@
 """`--background`: a save returns early, and the program cannot tell."""
 
+import gc
 import io
 import json
 import logging.handlers
@@ -22,6 +23,7 @@ if os.name != "posix":
 
 import safetensors.torch
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import suresave
 from suresave import events
@@ -220,6 +222,19 @@ def test_logs_other_files_and_the_rest_of_the_checkpoint_do_not_wait(play):
         return [name for name in on_the_disk() if name.endswith(".pt")], len(os.listdir("out"))
 
     assert play(program)[0] == ([], 6)
+
+
+def test_the_state_is_let_go_while_its_save_is_in_flight(play):
+    def program():
+        gc.disable()
+        state = weights(2)
+        alive = StorageWeakRef(state["weight"].untyped_storage())
+        torch.save(state, PATH)
+        del state
+        slow_disk.held.wait()
+        return on_the_disk(), alive.expired()
+
+    assert play(program)[0] == ({}, True)
 
 
 def test_the_next_checkpoint_waits_for_the_last(play):

@@ -1,14 +1,15 @@
 """What a file really is, from its first bytes."""
 
+import struct
 from typing import Literal
 
 from suresave import phrasing
 from suresave.errors import BadFileError, TruncatedFileError
 from suresave.formats import zipspec
-from suresave.formats.safetensors_header import HEADER_SIZE
 
 Format = Literal["zip", "legacy", "tar", "safetensors"]
 
+HEADER_SIZE = struct.Struct("<Q")  # with which a safetensors file starts
 HEAD_BYTES = 4096
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_MAGIC_SPELLINGS = (_LEGACY_MAGIC.to_bytes(10, "little"), str(_LEGACY_MAGIC).encode())

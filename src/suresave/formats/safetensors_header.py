@@ -2,17 +2,15 @@
 
 import json
 import math
-import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from suresave import phrasing
 from suresave.errors import BadFileError, TruncatedFileError
 from suresave.formats import dtypes, limits
+from suresave.formats.identify import HEADER_SIZE
 from suresave.formats.pickle_nodes import is_count
 from suresave.storage.reading import Reader
-
-HEADER_SIZE = struct.Struct("<Q")
 
 # By torch's names, in the order in which the safetensors library lays tensors out. The widest come
 # first, which aligns every tensor without padding.

@@ -139,19 +139,12 @@ def before_save(path: str | None, *, may_queue: bool) -> None:
 def claim_file(
     kind: claims.Kind, target: PathTarget, nbytes: int, *, also: Sequence[str], is_hidden: bool
 ) -> Claim | None:
-    """None if the save has to block: so the program meets each foreseeable fault at its call."""
+    """None if the save has to block."""
     if not (is_possible() and (is_hidden or nbytes >= FROM_BYTES or is_busy())):
         return None
     if os.path.isdir(target.path) or not (is_hidden or claims.can_reach_all(target.path)):
         return None
     background.wait_for_jobs(target.path)  # the program's own `save_async`
-    if queued_bytes := sum(size for _, size in list(_state.files.values())):
-        if volumes.shows_less_than(target.folder, queued_bytes + nbytes):
-            return None
-        nbytes = 1  # a reservation could take the room of those before it, if only for a moment
-    with room.trial(target, nbytes, renamed=True, makes_room=False) as refusal:
-        if refusal is not None:
-            return None
     return claim(kind, [target.path, *also], is_shared=not is_hidden)
 
 
@@ -164,12 +157,24 @@ def claim(kind: claims.Kind, paths: Sequence[str], *, is_shared: bool = True) ->
     return None
 
 
-@contextmanager
-def saving(
-    claim: Claim, target: PathTarget, prepared: "Prepared", write: Callable[[Snapshot], None]
-) -> Iterator[None]:
-    """Ends with a snapshot, after which the state may change. `write` gets that, in its turn."""
+def try_to_save(
+    claim: Claim,
+    target: PathTarget,
+    prepared: "Prepared",
+    examine: Callable[[], None],
+    write: Callable[[Snapshot], None],
+) -> bool:
+    """Returns once the state may change. `write` gets its snapshot, in its turn.
+
+    False if a trial has failed. Then the save must block, so that the call itself meets the fault.
+    """
     from suresave.saving import in_background  # which needs all of torch
+
+    def during_the_copy() -> None:
+        if not _passes_a_trial(target, nbytes):
+            raise _MustBlock
+        _state.files[claim] = series_key(target.path, loosely=True), nbytes
+        examine()
 
     def write_or_keep(snapshot: Snapshot) -> None:
         try:
@@ -183,23 +188,39 @@ def saving(
             raise
 
     assert _run is not None
-    shown = _run.final_name(target.shown)
+    shown, nbytes = _run.final_name(target.shown), prepared.plan.nbytes
     with ExitStack() as stack:
         stack.callback(_end, claim)
         context = _context_for(target.path)
         stack.enter_context(save_holds.holding(target.shown))
-        _state.files[claim] = series_key(target.path, loosely=True), prepared.plan.nbytes
-        yield
-        job = in_background(
-            prepared,
-            lambda snapshot: context.run(write_or_keep, snapshot),
-            shown=shown,
-            turn=_TURN,
-            log_failure=False,
-        )
+        try:
+            job = in_background(
+                prepared,
+                lambda snapshot: context.run(write_or_keep, snapshot),
+                shown=shown,
+                turn=_TURN,
+                log_failure=False,
+                meanwhile=during_the_copy,
+            )
+        except _MustBlock:
+            return False
         rest = stack.pop_all()
     _queue(claim, job.result, rest, context)
     _raise_failure()
+    return True
+
+
+class _MustBlock(Exception):
+    pass
+
+
+def _passes_a_trial(target: PathTarget, nbytes: int) -> bool:
+    if queued_bytes := sum(size for _, size in list(_state.files.values())):
+        if volumes.shows_less_than(target.folder, queued_bytes + nbytes):
+            return False
+        nbytes = 1  # a reservation could take the room of those before it, if only for a moment
+    with room.trial(target, nbytes, renamed=True, makes_room=False) as refusal:
+        return refusal is None
 
 
 def put_off(action: Callable[[], object], *paths: str, kind: claims.Kind = "action") -> None:

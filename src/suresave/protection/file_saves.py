@@ -183,8 +183,8 @@ def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> 
             prepared = save.prepare(target.shown)
             if prepared.alteration is None:
                 nbytes = prepared.plan.nbytes
-                if isinstance(to, PathTarget) and (claim := _claim(run, save, to, nbytes)):
-                    return _write_in_background(run, save.state, prepared, to, claim, began)
+                if isinstance(to, PathTarget) and _try_background(run, save, prepared, to, began):
+                    return None
                 if handle is None and _before_writing(run, target, nbytes):
                     return _write_in_burst(run, prepared, target)
                 examination = _examine(run, save.state, nbytes, prepared)
@@ -237,11 +237,21 @@ def _claim(run: Run, save: Save, target: PathTarget, nbytes: int) -> Claim | Non
     return background_saves.claim_file(kind, target, nbytes, also=doomed, is_hidden=is_hidden)
 
 
-def _write_in_background(
-    run: Run, state: object, prepared: Prepared, target: PathTarget, claim: Claim, began: float
-) -> None:
-    """Nothing that outlasts the call may look at `state`, or keep it alive."""
-    nbytes, examination, buffered = prepared.plan.nbytes, None, run.buffered_traits
+def _try_background(
+    run: Run, save: Save, prepared: Prepared, target: PathTarget, began: float
+) -> bool:
+    """False if the save has to block. `write` must neither look at the state nor keep it alive."""
+    nbytes, buffered = prepared.plan.nbytes, run.buffered_traits
+    if (claim := _claim(run, save, target, nbytes)) is None:
+        return False
+    examination: Examination | None = None
+
+    def examine() -> None:
+        nonlocal examination
+        if examination := _examine(run, save.state, nbytes, prepared):
+            examination.let_go()
+        _warn_of_the_state(target.shown, prepared.plan)
+        resume_warnings.warn_if_unusable(run, target.shown, save.state, prepared)
 
     def write(snapshot: Snapshot) -> None:
         run.housekeeper.before_save(target.path, nbytes)
@@ -250,11 +260,7 @@ def _write_in_background(
         small_files.warn_of(outcome)
         _report(run, target, nbytes, began, outcome.flaw, examination, buffered)
 
-    with background_saves.saving(claim, target, prepared, write):
-        if examination := _examine(run, state, nbytes, prepared):
-            examination.let_go()
-        _warn_of_the_state(target.shown, prepared.plan)
-        resume_warnings.warn_if_unusable(run, target.shown, state, prepared)
+    return background_saves.try_to_save(claim, target, prepared, examine, write)
 
 
 def _write_in_burst(run: Run, prepared: Prepared, target: PathTarget | OpenFileTarget) -> None:

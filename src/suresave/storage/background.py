@@ -139,12 +139,23 @@ class Snapshot:
         with self._lock:
             self._cancelled = not self.detached.is_set()
 
-    def take(self) -> None:
-        """Copy the live data into the pool's buffers."""
+    def take(self, meanwhile: Callable[[], None]) -> None:
+        """Copy the live data into the pool's buffers. This thread does `meanwhile` first, as the
+        others alone use most of the memory's bandwidth.
+        """
+        caller, undone = threading.get_ident(), [meanwhile]
+
+        def copy_chunk(index: int) -> None:
+            if undone and threading.get_ident() == caller:
+                undone.pop()()
+            self._copy(index)
+
         threads = min(memory.usable_cpu_count(), _MOST_COPY_THREADS)
         if len(self._buffers) > 1 and memory.is_starved():
             threads = 1
-        for_each_index(len(self._buffers), self._copy, threads)
+        for_each_index(len(self._buffers), copy_chunk, threads)
+        if undone:
+            meanwhile()
 
     def release(self) -> None:
         buffers, self._buffers = self._buffers, []

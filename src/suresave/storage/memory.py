@@ -5,8 +5,6 @@ import platform
 import re
 import sys
 
-import psutil
-
 from suresave.storage.os import system
 
 # A thread takes a stack and a malloc arena out of the address space, not only its buffer.
@@ -18,6 +16,8 @@ _PINNABLE_UNDER_WSL_BYTES = 128 << 20
 
 def free_bytes() -> int:
     """The least of what the machine, the container and the address-space limit leave."""
+    import psutil  # which takes a tenth as long as loading 150 MB, and a load does without
+
     machine = psutil.virtual_memory().available
     rooms = (machine, system.container_free_bytes(), system.spare_address_space_bytes())
     return max(0, min(room for room in rooms if room is not None))
@@ -25,14 +25,19 @@ def free_bytes() -> int:
 
 def is_starved() -> bool:
     """Whether to do without extra threads and their buffers."""
+    return lacks_address_space() or free_bytes() < _MEMORY_FOR_THREADS_BYTES
+
+
+def lacks_address_space() -> bool:
+    """For extra threads."""
     spare = system.spare_address_space_bytes()
-    if spare is not None and spare < _ADDRESS_SPACE_FOR_THREADS_BYTES:
-        return True
-    return free_bytes() < _MEMORY_FOR_THREADS_BYTES
+    return spare is not None and spare < _ADDRESS_SPACE_FOR_THREADS_BYTES
 
 
 def pinnable_bytes() -> int:
     """How much this process may pin for a GPU, and still leave room for a DataLoader's batches."""
+    import psutil
+
     if "microsoft" in platform.release().lower() or os.path.exists("/dev/dxg"):  # any WSL kernel
         return _PINNABLE_UNDER_WSL_BYTES // local_rank_count()
     # Windows lets a GPU have half of the memory at most.

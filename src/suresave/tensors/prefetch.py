@@ -87,7 +87,7 @@ class Fetcher:
         self._changed = Condition()
         self._stopped = False
         self._scratch = threading.local()
-        alone = archive.reader.nbytes < CHUNK_BYTES or memory.is_starved()
+        alone = archive.reader.nbytes < CHUNK_BYTES or memory.lacks_address_space()
         self._workers = Workers(self._work, self._stop, 0 if alone else self._thread_count())
 
     def __enter__(self) -> "Fetcher":

@@ -261,7 +261,7 @@ def test_a_snapshot_is_sent_as_it_was_taken(store, s3, proxy, pooled):
 
     live = plain_file_of([LARGE])
     snapshot = Snapshot(live, Pool(Buffer))
-    snapshot.take()
+    snapshot.take(lambda: None)
 
     def train_on(request):
         if is_part(request) and snapshot.detached.wait(60):
