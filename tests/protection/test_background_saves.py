@@ -84,7 +84,9 @@ def test_a_save_returns_before_the_disk_has_it_and_holds_the_values_of_its_call(
 
     def program():
         hooked = getattr(sys.modules[save.__module__], save.__name__)
+        interval = sys.getswitchinterval()
         hooked(state := {"weight": torch.ones(5_000_000)}, f"out/{name}")
+        assert sys.getswitchinterval() == interval
         state["weight"].zero_()
         return on_the_disk(), int(torch.load(f"out/{name}")["weight"].sum())
 

@@ -3,11 +3,12 @@
 import copy
 import functools
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 _latest: dict[str, "Job[Any]"] = {}
 if hasattr(os, "register_at_fork"):  # a child has none of the threads
     os.register_at_fork(after_in_child=_latest.clear)
+_BRIEF_TURN_SECONDS = 5e-5
 _MOST_COPY_THREADS = 16  # memory bandwidth is used up well before
 
 
@@ -147,7 +149,8 @@ class Snapshot:
 
         def copy_chunk(index: int) -> None:
             if undone and threading.get_ident() == caller:
-                undone.pop()()
+                with _sharing_the_gil():
+                    undone.pop()()
             self._copy(index)
 
         threads = min(memory.usable_cpu_count(), _MOST_COPY_THREADS)
@@ -194,3 +197,17 @@ class Snapshot:
     def _copy(self, index: int) -> None:
         start = (self._live_count + index) * CHUNK_BYTES
         self.live.chunk(start, min(start + CHUNK_BYTES, self.nbytes), lambda: self._buffers[index])
+
+
+@contextmanager
+def _sharing_the_gil() -> Iterator[None]:
+    """The threads that copy need it after each tensor, and would wait 5 ms for it each time."""
+    usual = sys.getswitchinterval()
+    is_lowering = usual > 2 * _BRIEF_TURN_SECONDS  # else another save has, and will put it back
+    try:
+        if is_lowering:
+            sys.setswitchinterval(_BRIEF_TURN_SECONDS)
+        yield
+    finally:
+        if is_lowering:
+            sys.setswitchinterval(usual + 5e-7)  # which is cut to whole microseconds
