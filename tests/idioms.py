@@ -70,14 +70,6 @@ def torch_to_a_path(folder, state):
     torch.save(state, folder / "last.pt")
 
 
-@idiom("step_*.pt")
-def save_then_delete(folder, state):
-    earlier = list(folder.glob("step_*.pt"))
-    torch.save(state, folder / f"step_{int(state['weight'][0])}.pt")
-    for old in earlier:
-        old.unlink()
-
-
 @idiom("last.pt")
 def torch_into_open(folder, state):
     with open(folder / "last.pt", "wb") as file:

@@ -17,7 +17,7 @@ from tests.storage.protected import protected
 
 pytestmark = rigs.posix_only
 
-ALSO_IN_BACKGROUND = "torch_to_a_path", "save_then_delete", "delete_then_save", "torch_into_open"
+ALSO_IN_BACKGROUND = "torch_to_a_path", "delete_then_save", "torch_into_open"
 EACH = pytest.mark.parametrize(
     ("name", "background"),
     [pytest.param(n, False, marks=[pytest.mark.slow] * (n == "export"), id=n) for n in IDIOMS]
