@@ -16,6 +16,7 @@ from suresave.checkup.findings import Finding
 from suresave.checkup.trial_process import Trial, described
 from suresave.events import Event
 from suresave.integrations.installation import activate
+from suresave.protection import hooking
 
 CALLS_FOR_TRAINER = True  # so that its torch.save is hooked, as a trainer's is
 
@@ -119,7 +120,7 @@ def _import(listener: _Listener, package: _Package) -> Finding:
     for name in package.modules:
         try:
             import_module(name)
-            version = str(getattr(import_module(package.name), "__version__", ""))
+            version = hooking.version_of(import_module(package.name))
         except (Exception, SystemExit) as error:
             # A module that this release lacks has nothing to protect.
             if not (

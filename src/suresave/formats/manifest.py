@@ -25,19 +25,12 @@ class Dropped:
 
 def encode(dropped: Sequence[Dropped]) -> bytes:
     """It holds no time, so that a plan made earlier has the size of the file."""
-    return _encode(dropped) if dropped else _NOTHING_DROPPED
-
-
-def _encode(dropped: Sequence[Dropped]) -> bytes:
     fields = {
         "version": VERSION,
         "writer": f"suresave {__version__}",
         "dropped": [asdict(value) for value in dropped],
     }
     return json.dumps(fields).encode()
-
-
-_NOTHING_DROPPED = _encode(())  # made once, for the sake of small files in their thousands
 
 
 def dropped_in(data: bytes | None) -> list[Dropped]:

@@ -7,7 +7,6 @@ next occasion.
 """
 
 import contextvars
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -51,7 +50,6 @@ class _State:
 
     files: dict[Claim, tuple[tuple[str, ...], int]] = field(default_factory=dict)  # series, size
     failure: BaseException | None = None  # until the program has got it
-    failed: list[Claim] = field(default_factory=list)
     saver: int = 0  # the thread that has saved last
     gives_up: bool = False
 
@@ -91,9 +89,7 @@ def is_possible() -> bool:
         _run is not None
         and _run.settings.background
         and not _is_queued.get()
-        # Else nothing would wait for it, or it has to be there at once.
-        and threading.main_thread().is_alive()
-        and not multiprocessing.current_process().daemon
+        and pending.can_put_off()
         and not (stop_requests.requested() or save_holds.is_awaited())
     )
 
@@ -316,7 +312,6 @@ def _note_failure(claim: Claim, error: BaseException) -> None:
     with pending.own_calls():
         deletions.note_failure(path if claim in _state.files else None)
         state_rescue.arm(lambda: run.settings)
-        _state.failed.append(claim)
         _state.failure = _state.failure or error
         claim.fail(getattr(error, "cause", "unclassified"), str(error))
 
@@ -331,8 +326,7 @@ def _take_failure() -> BaseException | None:
     wait()  # the rest of the queue has to see it
     error, _state.failure = _state.failure, None
     with pending.own_calls():
-        while _state.failed:
-            _state.failed.pop().release()
+        claims.release_failed()
     return error
 
 

@@ -23,6 +23,7 @@ from suresave.formats import recognition
 from suresave.formats.names import is_folder_of_a_step
 from suresave.protection import liveness
 from suresave.storage import targets
+from suresave.storage.retries import Backoff, retry
 from suresave.storage.threads import Condition
 
 # What a program is about to do with a path. With "any", whatever reads next is out of our sight.
@@ -164,6 +165,12 @@ def own() -> list[Claim]:
     return [claim for claim in _state.own[:] if not claim.record.failure]
 
 
+def release_failed() -> None:
+    for claim in _state.own[:]:
+        if claim.record.failure:
+            claim.release()
+
+
 def wait_for_own(is_awaited: Callable[[Claim], object]) -> None:
     _state.changed.wait_for(lambda: not any(map(is_awaited, own())))
 
@@ -239,8 +246,7 @@ def _is_asked_about(path: str) -> bool:
 def _spellings(path: str) -> list[str]:
     """The path as a link, and what that leads to."""
     with suppress(OSError, ValueError):
-        folder, name = os.path.split(os.path.abspath(path))
-        both = os.path.join(targets.real_path(folder), name), targets.real_path(path)
+        both = targets.in_place_of_link(path).path, targets.real_path(path)
         return [*map(os.path.normcase, both)]
     return []
 
@@ -253,11 +259,12 @@ def _is_logging() -> bool:
 
 def _unlink(path: Path) -> None:
     """Windows refuses while another process is reading it."""
-    for _ in range(100):
-        with suppress(PermissionError):
-            return path.unlink(missing_ok=True)
-        time.sleep(_POLL_SECONDS)
-    return None
+    backoff = Backoff([_POLL_SECONDS] * 100)
+    with suppress(PermissionError):
+        retry(
+            lambda: path.unlink(missing_ok=True),
+            lambda error: isinstance(error, PermissionError) and backoff.pause(),
+        )
 
 
 def _owner() -> dict[str, Any]:

@@ -4,11 +4,9 @@ Only the last of a series is kept so. Any other has a successor on the disk alre
 """
 
 import io
-import multiprocessing
 import os
 import stat
 import sys
-import threading
 import time
 import weakref
 from collections import deque
@@ -286,9 +284,7 @@ def _put_off(shown: str) -> bool:
         and (is_cleanup or _is_last(path, status))
         and len(_waiting()) < _MOST_KEPT
         and os.access(os.path.dirname(path), os.W_OK)
-        # No exit handler would run for it.
-        and threading.main_thread().is_alive()
-        and not multiprocessing.current_process().daemon
+        and pending.can_put_off()
     ):
         return False
     deletion = _Deletion(path, shown)

@@ -6,6 +6,7 @@ nothing is put off for long.
 """
 
 import errno
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -120,6 +121,11 @@ def drop(change: Change) -> bool:
     return False
 
 
+def can_put_off() -> bool:
+    """False where no exit handler would run for it."""
+    return threading.main_thread().is_alive() and not multiprocessing.current_process().daemon
+
+
 def is_own_call() -> bool:
     return "is_own" in vars(_local)
 
@@ -166,11 +172,6 @@ def before(use: "Use", *paths: Any) -> None:
             for path in paths:
                 if isinstance(path, (str, bytes, os.PathLike)):
                     gate(use, os.fsdecode(path))
-
-
-def use_of(flags: int) -> "Use":
-    """A log that is appended to says nothing of a checkpoint."""
-    return "write" if flags & _WRITING and not flags & os.O_APPEND else "read"
 
 
 def at(path: Any, *, follow: bool = True) -> Change | None:
@@ -286,8 +287,10 @@ def _found_by(args: tuple[Any, ...], kwargs: dict[str, Any], follow: bool = True
 def _read(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if gate is not None:
         before("look", _first(args, kwargs))
-    if not changes:
-        return stock(*args, **kwargs)
+    return _as_shown(stock, *args, **kwargs) if changes else stock(*args, **kwargs)
+
+
+def _as_shown(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     is_lstat = stock.__name__ == "lstat"
     change = _found_by(args, kwargs, kwargs.get("follow_symlinks", not is_lstat))
     if change is None:
@@ -310,9 +313,11 @@ def _test(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _open(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     flags = args[1] if len(args) > 1 else kwargs.get("flags")
     if isinstance(flags, int):
-        before(use_of(flags), _first(args, kwargs))
+        # A log that is appended to says nothing of a checkpoint.
+        is_writing = flags & _WRITING and not flags & os.O_APPEND
+        before("write" if is_writing else "read", _first(args, kwargs))
     if not isinstance(flags, int) or not flags & _WRITING:
-        return _read(stock, *args, **kwargs)
+        return _as_shown(stock, *args, **kwargs)
     if change := _found_by(args, kwargs):
         settle(change.path)
     return stock(*args, **kwargs)

@@ -11,6 +11,12 @@ from suresave.storage.os import system
 CHUNK_BYTES = 8 << 20
 _AMPLE_TIMES = 3  # free memory, as a multiple of the pool
 _HEADROOM_BYTES = 128 << 20  # never pooled: the writers' own buffers, and the trainer's next step
+# For a small copy, handing the GIL to another thread and back costs more than the copy.
+RELEASE_GIL_FROM_BYTES = 32 << 10
+
+_memmove_with_gil = ctypes.PYFUNCTYPE(
+    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+)(ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0)
 
 
 class Buffer:
@@ -31,6 +37,11 @@ class Buffer:
 
 def address_of(view: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+def copy_memory(destination: int, source: int, nbytes: int) -> None:
+    move = _memmove_with_gil if nbytes < RELEASE_GIL_FROM_BYTES else ctypes.memmove
+    move(destination, source, nbytes)
 
 
 class BufferPool:

@@ -7,19 +7,13 @@ from contextlib import contextmanager
 import torch
 
 from suresave.errors import CheckpointError
-from suresave.storage.buffers import Buffer, BufferPool
+from suresave.storage.buffers import RELEASE_GIL_FROM_BYTES, Buffer, BufferPool, copy_memory
 from suresave.storage.pipeline import Framer, Payload
 from suresave.tensors import devices, pinning
 from suresave.tensors.large_values import SplicedPickle
 
 # Bytes, or a storage with its device and the offset in it at which the data starts.
 Source = memoryview | SplicedPickle | tuple[torch.UntypedStorage, torch.device, int]
-
-# For a small copy, handing the GIL to another thread and back costs more than the copy.
-_RELEASE_GIL_FROM_BYTES = 32 << 10
-_memmove_with_gil = ctypes.PYFUNCTYPE(
-    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-)(ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0)
 
 _plain_pool = BufferPool(Buffer)
 
@@ -78,8 +72,7 @@ class TensorPayload(Payload[Source]):
             if lanes and device in lanes:
                 on_devices.setdefault(device, []).append(devices.Piece(storage, offset, at, nbytes))
             else:
-                move = _memmove_with_gil if nbytes < _RELEASE_GIL_FROM_BYTES else ctypes.memmove
-                move(buffer.address + at, storage.data_ptr() + offset, nbytes)
+                copy_memory(buffer.address + at, storage.data_ptr() + offset, nbytes)
         for device, pieces in on_devices.items():
             lanes[device].copy(buffer, pieces, wait=self._waits)
 
@@ -100,7 +93,7 @@ class TensorPayload(Payload[Source]):
 
 
 def _copy_view(buffer: Buffer, at: int, view: memoryview, nbytes: int) -> None:
-    if nbytes < _RELEASE_GIL_FROM_BYTES or view.nbytes != nbytes or not view.c_contiguous:
+    if nbytes < RELEASE_GIL_FROM_BYTES or view.nbytes != nbytes or not view.c_contiguous:
         buffer.view[at : at + nbytes] = view
         return
     # ctypes itself gives no address of read-only memory.

@@ -27,7 +27,7 @@ from suresave.formats.archive_reader import (
 from suresave.formats.archive_writer import PAGE_ALIGNED_FROM_BYTES, TORCH_ALIGNMENT
 from suresave.storage import memory
 from suresave.storage.arena import Arena, mapped
-from suresave.storage.buffers import CHUNK_BYTES, address_of
+from suresave.storage.buffers import CHUNK_BYTES, address_of, copy_memory
 from suresave.storage.reading import BLOCK_BYTES, whole_blocks
 from suresave.storage.threads import Condition
 from suresave.storage.workers import Workers
@@ -39,15 +39,11 @@ _THREADS = 8  # they mostly wait for the disk, which wants several requests at o
 # Bounds the host memory of a load to a GPU, to which torch moves each storage as it gets it.
 _AHEAD_BYTES = 256 << 20
 _BATCH_BYTES = 2 << 20
-_BRIEF_COPY_BYTES = 32 << 10  # takes less time than handing the GIL to another thread and back
 _WRITABLE = 0x200
 
 # Unlike a ctypes array, it needs no new class for each size.
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-_copy_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 
 
@@ -222,8 +218,7 @@ class Fetcher:
             if self._verify:
                 check_crc(record, crc32(view[at : at + record.nbytes]))
             storage = self._storages[record.name] = _allocated(record.nbytes)
-            copy = _copy_holding_gil if record.nbytes < _BRIEF_COPY_BYTES else ctypes.memmove
-            copy(storage.data_ptr(), address + at, record.nbytes)
+            copy_memory(storage.data_ptr(), address + at, record.nbytes)
 
     def _work(self, until: _Unit | None = None) -> None:
         def is_over() -> bool:
