@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from suresave import events, phrasing, signals
 from suresave.errors import SUMMARIES, CheckpointError, HostMemoryError, Unsaved
@@ -16,7 +16,7 @@ from suresave.storage import background, memory, targets, urls, volumes
 from suresave.storage.background import Snapshot
 from suresave.storage.targets import DeviceTarget, StreamTarget, Target, UrlTarget
 from suresave.storage.writer import Outcome, Policy, write_file
-from suresave.tensors import private
+from suresave.tensors import large_values, private
 from suresave.tensors.large_values import ValueChanged
 from suresave.tensors.planning import Plan, Prepared, Unpicklable, prepare
 
@@ -162,8 +162,8 @@ def run_save(
         try:
             outcome = write_file(snapshot or prepared.payload, target, options.policy)
         except ValueChanged:
-            if is_prepared or isinstance(target, (StreamTarget, DeviceTarget)):
-                raise  # it is for the caller to plan again, and a stream cannot be rewound
+            if is_prepared:
+                raise  # it is for the caller to plan again
             prepared = _prepare_for(target, state, options.unpicklable)
             outcome = write_file(prepared.payload, target, options.policy)
     the_plan, seconds = prepared.plan, time.perf_counter() - began
@@ -209,12 +209,17 @@ def in_background(
         background.wait_for_jobs(turn)  # it would have to wait for them anyway
         snapshot = Snapshot(payload, payload.pool)
 
+    changes: list[ValueChanged] = []
+
     def work() -> background.Result:
         try:
             with naming_memory_errors(shown):
                 if not snapshot.is_partial:
                     payload.let_go()
                 return finish(snapshot)
+        except ValueChanged as error:  # in the live part, so the caller is still waiting
+            changes.append(error)
+            return cast(background.Result, None)
         finally:
             payload.let_go()
             snapshot.release()
@@ -232,6 +237,8 @@ def in_background(
     except BaseException:
         snapshot.cancel()
         raise
+    if changes:
+        raise changes.pop()
     return job
 
 
@@ -252,7 +259,8 @@ def naming_memory_errors(shown: str) -> Iterator[None]:
 
 
 def _prepare_for(target: Target, obj: object, unpicklable: Unpicklable) -> Prepared:
-    prepared = prepare(obj, unpicklable, target.shown)
+    with large_values.copying(isinstance(target, (StreamTarget, DeviceTarget))):
+        prepared = prepare(obj, unpicklable, target.shown)
     if target.shown.endswith(".safetensors"):
         prepared.plan.warnings.append(
             "This is a torch archive, but torch.load takes a file with this name for safetensors."
@@ -265,6 +273,8 @@ def _reporting_failure(target: Target, options: Options, state: object = None) -
     try:
         with naming_memory_errors(target.shown):
             yield
+    except ValueChanged:
+        raise  # the save begins again
     except CheckpointError as error:
         if target.path is not None and state is not None:
             Unsaved(target.shown, state).attach_to(error)

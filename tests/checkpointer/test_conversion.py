@@ -7,6 +7,7 @@ import torch
 import suresave
 from suresave.checkpointer.capturing import Capture
 from suresave.checkpointer.entries import entries_of
+from suresave.checkpointer.saver import Saver
 from suresave.tensors import large_values
 from tests.checkpointer import needs_checkpointer
 from tests.checkpointer.loops import resume
@@ -38,12 +39,24 @@ def test_arrays_of_every_layout_and_bytes_are_resumed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", [bytes, bytearray, lambda a: a.reshape(2, -1).T, lambda a: np.frombuffer(bytes(a))]
+    "kind", [bytes, lambda a: a.reshape(2, -1).T, lambda a: np.frombuffer(bytes(a))]
 )
 def test_neither_the_rehearsal_nor_a_save_makes_a_copy(tmp_path, kind):
     save(tmp_path / "for the imports", {})
     extra = {"replay": kind(np.zeros(24 * MIB, "u1"))}
     assert peak_bytes(lambda: save(tmp_path / "run", extra)) < 4 * MIB
+
+
+def test_a_bytearray_may_change_while_it_is_saved(tmp_path, monkeypatch):
+    buffer, write = bytearray(17 * MIB), Saver._write
+
+    def change_and_write(*arguments):
+        buffer[-1] = 200
+        return write(*arguments)
+
+    monkeypatch.setattr(Saver, "_write", change_and_write)
+    save(tmp_path, {"replay": buffer})
+    assert torch.load(tmp_path / "step-00000001.pt")["extra"]["replay"] == bytes(17 * MIB)
 
 
 def test_bytes_are_encoded_only_for_the_file(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import torch
 import suresave
 from suresave import saving
 from suresave.storage import targets
+from suresave.storage.buffers import BufferPool
 from suresave.storage.writer import Policy
 from suresave.tensors import large_values, planning, trial_load
 from suresave.tensors.large_values import ValueChanged
@@ -227,9 +228,20 @@ def test_a_save_that_meets_a_change_is_made_again_from_copies(tmp_path, in_place
     assert np.array_equal(loaded(tmp_path / "a.pt")[0], values - 1)
 
 
-def test_a_stream_never_gets_a_second_archive(in_place):
-    with pytest.raises(ValueChanged):
-        saved([values := noise(100_000), Overwriter(values)])
+def test_so_is_a_background_save_that_has_no_room_for_a_snapshot(
+    tmp_path, in_place, monkeypatch, caplog
+):
+    monkeypatch.setattr(BufferPool, "take", lambda pool, wanted: [])
+    suresave.save_async([values := noise(100_000), Overwriter(values)], tmp_path / "a.pt").result()
+    assert np.array_equal(loaded(tmp_path / "a.pt")[0], values - 1)
+    assert not caplog.records
+
+
+def test_a_stream_gets_one_archive_from_copies(in_place):
+    stream = io.BytesIO()
+    suresave.save([values := noise(100_000), Overwriter(values)], stream)
+    assert np.array_equal(loaded(io.BytesIO(stream.getvalue()))[0], noise(100_000))
+    assert len(stream.getvalue()) == suresave.plan([noise(100_000), Overwriter(values)]).nbytes
 
 
 def test_the_first_few_megabytes_may_change_after_the_plan(tmp_path):

@@ -36,7 +36,7 @@ from suresave.storage.folder_transaction import RenameTransaction
 from suresave.storage.os import system
 from suresave.storage.targets import PathTarget
 from suresave.storage.writer import Policy
-from suresave.tensors import health, planning
+from suresave.tensors import health, large_values, planning
 from suresave.tensors.health import Health, Scan
 from suresave.tensors.planning import Prepared
 
@@ -185,13 +185,14 @@ class Saver:
         self, request: Request, barrier: Barrier, path: str, capture: Capture, ranks: list[Personal]
     ) -> Job[None]:
         label = self._label(request, len(ranks))
-        prepared = planning.prepare(
-            {**capture.state, OWN_KEY: capture.own_part(ranks)},
-            "drop",
-            path,
-            already_dropped=capture.dropped,
-            last_record=(LABEL_RECORD, len(label.encode()) + _HEALTH_BYTES),
-        )
+        with large_values.copying():  # the ranks have agreed on this one attempt
+            prepared = planning.prepare(
+                {**capture.state, OWN_KEY: capture.own_part(ranks)},
+                "drop",
+                path,
+                already_dropped=capture.dropped,
+                last_record=(LABEL_RECORD, len(label.encode()) + _HEALTH_BYTES),
+            )
         self.warn_once("state", prepared.plan.warnings)
         scan = Scan(prepared.payload, capture.watched())
         scan.end_with(lambda health: _with_health(label, [health]).encode())

@@ -15,6 +15,8 @@ import struct
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -40,10 +42,21 @@ _MARKED = re.compile(
 
 # This much of each state is copied, and so may change during the save, as it may in torch.save.
 _most_copied_bytes: float = 16 << 20
+_copies_all = ContextVar("copies_all", default=False)
 
 
 class ValueChanged(CheckpointError):
     """A new plan of the same state will not raise this: it copies all of its values."""
+
+
+@contextmanager
+def copying(is_on: bool = True) -> Iterator[None]:
+    """Surrounds the plan of a save that could not begin again after a `ValueChanged`."""
+    token = _copies_all.set(is_on)
+    try:
+        yield
+    finally:
+        _copies_all.reset(token)
 
 
 class _Block(NamedTuple):
@@ -168,7 +181,7 @@ class LargeValues:
 
     @property
     def _is_copied(self) -> bool:
-        return self.nbytes <= _most_copied_bytes
+        return self.nbytes <= _most_copied_bytes or _copies_all.get()
 
     def _mark(self, data: Any) -> _Call:
         can_change = not isinstance(data, bytes)
