@@ -122,7 +122,8 @@ def test_thousands_of_small_files_pass_in_silence(tmp_path):
     assert result.stderr == (
         "suresave: 100 saves protected; 1,900 small files in a burst not flushed one by one.\n"
     )
-    assert is_ours(tmp_path / "1999.pt")
+    assert is_ours(tmp_path / "99.pt")
+    assert torch.load(tmp_path / "1999.pt").tolist() == [1]
     assert len(os.listdir(tmp_path)) == 2001
 
 
