@@ -213,10 +213,8 @@ class Unsaved:
     def attach_to(self, error: BaseException) -> None:
         if not getattr(error, "_is_rescued", False):
             with suppress(AttributeError):
-                others = [each for each in Unsaved.take_from(error) if each.shown != self.shown]
-                error._suresave_unsaved = [self, *others]  # type: ignore[attr-defined]
+                error._suresave_unsaved = self  # type: ignore[attr-defined]
 
     @staticmethod
-    def take_from(error: BaseException) -> "list[Unsaved]":
-        """A failure in the background also costs the saves that were queued behind it."""
-        return list(filter(None, vars(error).pop("_suresave_unsaved", ())))
+    def take_from(error: BaseException) -> "Unsaved | None":
+        return vars(error).pop("_suresave_unsaved", None) or None

@@ -74,8 +74,9 @@ def test_trainer_is_not_started_without_its_mirror(tmp_path):
 
 
 @pytest.mark.slow
-def test_upload_outlives_the_trainer_and_keep_outlives_the_machine(tmp_path):
-    url, options = tmp_path / "mirror", ["--resume", "--keep=G_*.pth=2", "--keep=D_*.pth=2"]
+@pytest.mark.parametrize("flags", [[], ["--background"]])
+def test_upload_outlives_the_trainer_and_keep_outlives_the_machine(tmp_path, flags):
+    url, options = tmp_path / "mirror", ["--resume", "--keep=G_*.pth=2", "--keep=D_*.pth=2", *flags]
     result = rigs.finish(start(tmp_path / "a", url, 3, "kill", options=options))
     assert result.returncode != 0
     assert names_in(url) == ["D_2.pth", "D_3.pth", "G_2.pth", "G_3.pth"], result.stderr

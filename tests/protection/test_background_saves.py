@@ -21,6 +21,8 @@ import pytest
 if os.name != "posix":
     pytest.skip("the tests fork", allow_module_level=True)
 
+import resource
+
 import safetensors.torch
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -30,6 +32,7 @@ from suresave import events
 from suresave.integrations import installation
 from suresave.protection import background_saves, claims, pending
 from suresave.storage import background
+from suresave.storage.buffers import BufferPool
 from tests import rigs, slow_disk
 from tests.states import weights
 from tests.storage.protected import protected
@@ -38,12 +41,11 @@ PATH = "out/ckpt.pt"
 
 
 @pytest.fixture
-def play(tmp_path):
+def play(tmp_path, monkeypatch):
     """Runs a function under `install(background=True)` on a slow disk, in a folder with `out`."""
 
     def run(function, home=tmp_path / "home", **options):
         def program():
-            os.chdir(home)
             slow_disk.begin(tmp_path / "meeting" / "point" / "here")
             try:
                 return function()
@@ -51,6 +53,7 @@ def play(tmp_path):
                 background_saves.wait()
 
         (home / "out").mkdir(parents=True, exist_ok=True)
+        monkeypatch.chdir(home)
         return protected(program, background=True, **options)
 
     return run
@@ -329,7 +332,9 @@ def fill_the_disk_behind_a_save(disk):
 
 
 @pytest.mark.parametrize("occasion", ["save", "load", "pointer"])
-def test_a_failure_is_raised_once_and_nothing_behind_it_happens(play, small_disk, occasion):
+def test_a_failure_is_raised_once_and_what_is_behind_it_is_only_rescued(
+    play, small_disk, tmp_path, occasion
+):
     disk = small_disk(20)
     occasions = {
         "save": lambda: torch.save(weights(2, 3), disk / "G_3.pt"),
@@ -350,6 +355,43 @@ def test_a_failure_is_raised_once_and_nothing_behind_it_happens(play, small_disk
     result, said = play(program)
     assert result == ("disk-full", {"D_1.pt": 1, "G_1.pt": 1, "G_2.pt": 2}, 3)
     assert "It gets this error at its next save" in said and "E_2.pt is not saved either" in said
+    rescued = [(path.name[:3], value(path)) for path in sorted(tmp_path.glob("home/*.rescued-*"))]
+    assert rescued == [("D_2", 2), ("E_2", 2), *[("G_3", 3)] * (occasion == "save")]
+
+
+def test_a_failure_after_the_commit_is_raised_as_it_is_and_blames_no_save(play):
+    def push():
+        raise ConnectionError("the hub is down")
+
+    def program():
+        torch.save(weights(2, 1), PATH)
+        background_saves.put_off(push, PATH, kind="reader")
+        kinds = []
+        events.listeners.append(lambda event: kinds.append(event.kind))
+        with pytest.raises(ConnectionError, match="the hub is down"):
+            background_saves.finish()
+        return value(), {"failed", "not-saved"} & set(kinds)
+
+    result, said = play(program)
+    assert result == (1, set())
+    assert "the hub is down" in said and "That save is whole" in said
+
+
+def test_a_failure_while_the_call_still_blocks_is_raised_by_it(play, tmp_path):
+    def program():
+        BufferPool.take = lambda pool, wanted: []
+        background_saves._passes_a_trial = lambda *_: True  # the disk fills just after it
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (rigs.MB, limits[1]))
+        with pytest.raises(suresave.CheckpointError, match=r"ckpt\.pt"):
+            torch.save(weights(20, 1), PATH)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        torch.save(weights(2, 2), PATH)
+        return value()
+
+    result, said = play(program)
+    assert (result, os.listdir(tmp_path / "home")) == (2, ["out"])
+    assert "had gone on" not in said
 
 
 def test_a_disk_that_fills_meanwhile_pauses_the_save_and_not_the_program(play, small_disk):

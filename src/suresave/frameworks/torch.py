@@ -21,6 +21,7 @@ from suresave import events, signals
 from suresave.formats.identify import HEAD_BYTES, is_torch_archive
 from suresave.frameworks import Adapter, Hook
 from suresave.protection import (
+    background_hooks,
     background_saves,
     bursts,
     crashes,
@@ -84,6 +85,7 @@ def _patch_saves(torch: ModuleType, run: Run) -> list[Hook]:
     _patch_builtins(run)
     loads.patch(torch, run)
     crashes.watch(run)
+    background_saves.when_on(background_hooks.hook)
     background_saves.begin(run)
     return []
 

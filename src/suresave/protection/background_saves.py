@@ -3,27 +3,24 @@
 The saves of a process, and whatever is put off behind them, reach the disk one by one in the
 program's order. Whoever would see that early waits for their `claims`. After a failure the rest of
 the queue is dropped, as an exception would have skipped it, and the program gets the error at the
-next occasion.
+next occasion. By then it cannot save those states again, so they are rescued at once.
 """
 
 import contextvars
 import os
-import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, cast
 
 from suresave import events
 from suresave.distributed.guard import exits
 from suresave.errors import Cause, CheckpointError, Unsaved
 from suresave.formats.names import series_key
-from suresave.protection import claims, hooking, pending, save_holds
+from suresave.protection import claims, pending, save_holds
 from suresave.protection.claims import Claim, Use
 from suresave.signals import stop_requests
 from suresave.storage import background, room, targets, volumes
@@ -39,9 +36,7 @@ FROM_BYTES = events.CHECKPOINT_FROM_BYTES
 
 _TURN = "--background"  # what all jobs queue for
 _MOST_QUEUED = 64
-_STARTS_A_PROGRAM = ("system", "posix_spawn", "posix_spawnp", "spawnv", "spawnve", "startfile")
-_CHANGES_NEW_FILES = ("chdir", "chroot", "umask", "setuid", "seteuid", "setgid", "setegid")
-_ENDS_A_PROCESS = ("abort", "kill", "killpg")
+_LATE = "_suresave_is_late"
 
 
 @dataclass
@@ -49,6 +44,7 @@ class _State:
     """That of one process."""
 
     files: dict[Claim, tuple[tuple[str, ...], int]] = field(default_factory=dict)  # series, size
+    unsaved: dict[Claim, Unsaved] = field(default_factory=dict)
     failure: BaseException | None = None  # until the program has got it
     saver: int = 0  # the thread that has saved last
     gives_up: bool = False
@@ -68,7 +64,6 @@ def begin(run: "Run") -> None:
             claims.begin(run.settings.ledger)
             _run, pending.gate = run, _before_use
             pending.hook()
-            _hook()
             while _when_on:
                 _when_on.pop()()
 
@@ -127,9 +122,23 @@ def before_save(path: str | None, *, may_queue: bool) -> None:
             series = series_key(targets.real_path(path.replace("\0", "")), loosely=True)
         claims.wait_for_own(lambda each: each in files and files[each][0] == series)
     pending.before("save", path)
-    if _state.failure is not None and path:
-        _say_that_it_is_dropped(path)
     _raise_failure()
+
+
+def is_late(error: BaseException) -> bool:
+    """Whether it comes from the queue, and so is not the fault of the call that raises it."""
+    return _LATE in vars(error)
+
+
+def drop(unsaved: Unsaved) -> None:
+    """For a save that gives way to an earlier failure. Stock would have made it."""
+    from suresave.protection import state_rescue  # which builds on this file
+
+    assert _run is not None
+    words = f"{unsaved.shown} is not saved either, as it came after."
+    events.error("not-saved", words, path=unsaved.shown)
+    with pending.own_calls():
+        state_rescue.rescue(unsaved, _run.settings)
 
 
 def claim_file(
@@ -166,6 +175,8 @@ def try_to_save(
     """
     from suresave.saving import in_background  # which needs all of torch
 
+    fails_in_the_call = False
+
     def during_the_copy() -> None:
         if not _passes_a_trial(target, nbytes):
             raise _MustBlock
@@ -173,14 +184,17 @@ def try_to_save(
         examine()
 
     def write_or_keep(snapshot: Snapshot) -> None:
+        nonlocal fails_in_the_call
         try:
             _raise_if_dropped()
             with pending.saving():
                 write(snapshot)
-        except Exception as error:
-            if (kept := snapshot.keep()) is not None:
+        except Exception:
+            if (kept := snapshot.keep()) is None:
+                fails_in_the_call = not snapshot.detached.is_set()
+            else:
                 whole = replace(prepared, payload=cast(Any, kept))
-                Unsaved(shown, None, lambda _: whole).attach_to(error)
+                _state.unsaved[claim] = Unsaved(shown, None, lambda _: whole)
             raise
 
     assert _run is not None
@@ -200,9 +214,11 @@ def try_to_save(
             )
         except _MustBlock:
             return False
+        if fails_in_the_call:  # so the program still has the state, as after a blocking save
+            finish()
+            job.result()
         rest = stack.pop_all()
     _queue(claim, job.result, rest, context)
-    _raise_failure()
     return True
 
 
@@ -234,12 +250,11 @@ def after(claim: Claim, unfinished: ExitStack, action: Callable[[], object]) -> 
     def work() -> None:
         with unfinished:
             _raise_if_dropped()
-        action()
 
     rest = ExitStack()
     rest.callback(_end, claim)
     rest.enter_context(stop_requests.Hold())
-    _queue(claim, work, rest, _context_for(claim.record.paths[0]))
+    _queue(claim, work, rest, _context_for(claim.record.paths[0]), action)
 
 
 def is_giving_up() -> bool:
@@ -258,14 +273,21 @@ def _context_for(path: str) -> contextvars.Context:
 
 
 def _queue(
-    claim: Claim, work: Callable[[], object], rest: ExitStack, context: contextvars.Context
+    claim: Claim,
+    save: Callable[[], object],
+    rest: ExitStack,
+    context: contextvars.Context,
+    action: Callable[[], object] = lambda: None,
 ) -> None:
     def job() -> None:
         with suppress(BaseException), rest:
+            is_saved = False
             try:
-                work()
+                save()
+                is_saved = True
+                action()
             except BaseException as error:
-                _note_failure(claim, error)
+                _note_failure(claim, error, is_saved=is_saved)
                 raise
 
     _state.saver = threading.get_ident()
@@ -281,6 +303,7 @@ def _queue(
 
 def _end(claim: Claim) -> None:
     _state.files.pop(claim, None)
+    _state.unsaved.pop(claim, None)
     if not claim.record.failure:
         with pending.own_calls():
             claim.release()
@@ -291,13 +314,19 @@ def _raise_if_dropped() -> None:
         raise _state.failure
 
 
-def _note_failure(claim: Claim, error: BaseException) -> None:
+def _note_failure(claim: Claim, error: BaseException, *, is_saved: bool) -> None:
     from suresave.protection import deletions, state_rescue  # which build on this file
 
     assert _run is not None
     run = _run
-    path = run.final_name(claim.record.paths[0])
-    if _state.failure is None:
+    path, unsaved = run.final_name(claim.record.paths[0]), _state.unsaved.pop(claim, None)
+    if is_saved:
+        words = (
+            f"What the program does after saving {path} has failed in the background: {error!r}\n"
+            "That save is whole. The program gets this error at its next save, or at its exit."
+        )
+        events.warning("remark", words, path=path)
+    elif _state.failure is None:
         if not isinstance(error, CheckpointError):
             cause, error = error, CheckpointError("unclassified", f"{path}: {error!r}")
             error.__cause__ = cause
@@ -307,17 +336,16 @@ def _note_failure(claim: Claim, error: BaseException) -> None:
             "save, or at its exit. Nothing older is deleted for that file."
         )
         events.error("not-saved", words, path=path)
-    elif claim in _state.files:
-        _say_that_it_is_dropped(path)
+        if unsaved is not None and not getattr(error, "_is_rescued", False):
+            with pending.own_calls():
+                state_rescue.rescue(unsaved, run.settings)
+    elif unsaved is not None:
+        drop(unsaved)
     with pending.own_calls():
         deletions.note_failure(path if claim in _state.files else None)
-        state_rescue.arm(lambda: run.settings)
         _state.failure = _state.failure or error
+        vars(_state.failure)[_LATE] = True
         claim.fail(getattr(error, "cause", "unclassified"), str(error))
-
-
-def _say_that_it_is_dropped(path: str) -> None:
-    events.error("not-saved", f"{path} is not saved either, as it came after.", path=path)
 
 
 def _take_failure() -> BaseException | None:
@@ -347,7 +375,7 @@ def _before_use(use: Use, path: str) -> None:
         return
     _raise_failure()
     cause, message = failed.failure
-    words = f"Cannot go on with {path}: another process of this job has failed to save."
+    words = f"Cannot go on with {path}: another process of this job has failed in the background."
     raise CheckpointError(cast(Cause, cause), f"{words}\n{message}")
 
 
@@ -355,68 +383,9 @@ def _at_exit(failure: exits.Exit | None) -> None:
     # The interpreter has waited for the jobs by now, unless Ctrl+C broke into that.
     _state.gives_up = failure is not None or not threading.main_thread().is_alive()
     wait()
-    if (error := _take_failure()) is not None:
-        from suresave.protection import state_rescue
-
-        if failure is None:
-            exits.end_with_an_error()
-            sys.excepthook(type(error), error, error.__traceback__)
-        state_rescue.take(error)
-
-
-def _hook() -> None:
-    def named(*names: str) -> list[Any]:
-        return [getattr(os, name) for name in names if hasattr(os, name)]
-
-    groups = (
-        getattr(sys.modules.get("torch.distributed"), f"{verb}_process_group", None)
-        for verb in ("init", "destroy")
-    )
-    hooks: dict[Any, Any] = dict.fromkeys(named(*_STARTS_A_PROGRAM), _after_all)
-    hooks |= dict.fromkeys(filter(None, groups), _after_all)
-    hooks |= dict.fromkeys(named(*_CHANGES_NEW_FILES), _after_own)
-    hooks |= dict.fromkeys([*named(*_ENDS_A_PROCESS), signal.raise_signal], _signal)
-    hooks |= dict.fromkeys((os.execv, os.execve), _exec)
-    hooks[os.readlink] = _readlink
-    hooking.replace_builtins({stock: partial(hook, stock) for stock, hook in hooks.items()})
-    with suppress(hooking.UnknownVersion):
-        hooking.find(subprocess.Popen, "__init__").wrap(lambda call: _after_all(call.proceed))
-        hooking.find(BaseProcess, "start", "self").wrap(_start)
-
-
-def _after_all(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    pending.before("any", "")
-    return stock(*args, **kwargs)
-
-
-def _after_own(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if is_on() and not pending.is_own_call():
-        claims.wait_for_own(lambda each: each.record.kind != "reader")
-    return stock(*args, **kwargs)
-
-
-def _exec(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    finish()
-    return _after_all(stock, *args, **kwargs)
-
-
-def _readlink(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    pending.before("look", *args[:1])
-    return stock(*args, **kwargs)
-
-
-def _signal(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A program that ends itself counts on what it has saved. A second signal of ours does not."""
-    is_for_another = stock.__name__ == "kill" and args and 0 < args[0] != os.getpid()
-    if is_for_another or args[1:] == (0,) or hooking.is_ours(sys._getframe().f_back):
-        return stock(*args, **kwargs)
-    return _after_own(stock, *args, **kwargs)
-
-
-def _start(call: hooking.Call) -> Any:
-    """A DataLoader starts its workers just after an epoch's save. They heed claims themselves."""
-    worker = getattr(getattr(call["self"], "_target", None), "__name__", "")
-    return call.proceed() if worker == "_worker_loop" else _after_all(call.proceed)
+    if (error := _take_failure()) is not None and failure is None:
+        exits.end_with_an_error()
+        sys.excepthook(type(error), error, error.__traceback__)
 
 
 @contextmanager

@@ -196,7 +196,7 @@ def _write(run: Run, save: Save, to: "PathTarget | OpenFileTarget | Handle") -> 
     except (CheckpointError, Unprotectable):
         raise
     except Exception as error:
-        if not _is_ours(error):
+        if background_saves.is_late(error) or not _is_ours(error):
             raise
         raise Unprotectable(f"{_OWN_FAULT} ({error!r})") from None
     if prepared.alteration is not None:
@@ -397,9 +397,12 @@ def _name_of(f: Any) -> str | None:
 
 def _offer_a_rescue(run: Run, save: Save, error: Exception) -> None:
     if (name := _name_of(save.target)) is not None:
-        shown = run.final_name(name)
-        Unsaved(shown, save.state, save.prepare).attach_to(error)
-        state_rescue.arm(lambda: run.settings)
+        unsaved = Unsaved(run.final_name(name), save.state, save.prepare)
+        if background_saves.is_late(error):
+            background_saves.drop(unsaved)
+        else:
+            unsaved.attach_to(error)
+            state_rescue.arm(lambda: run.settings)
 
 
 def _protectable(save: Save) -> PathTarget | OpenFileTarget:

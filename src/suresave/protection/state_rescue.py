@@ -16,7 +16,8 @@ from suresave.distributed.guard import exits
 from suresave.errors import Unsaved
 from suresave.events import CHECKPOINT_FROM_BYTES
 from suresave.protection.settings import Settings
-from suresave.storage import rescue, targets, temporary_files, volumes, writer
+from suresave.storage import targets, temporary_files, volumes, writer
+from suresave.storage.rescue import new_path
 from suresave.tensors import planning, walking
 from suresave.tensors.planning import Prepared
 
@@ -42,11 +43,18 @@ def take(error: BaseException | None) -> None:
     if isinstance(error, SystemExit) and not error.code:
         return
     rescued = set()
-    for found in (found for each in _chain(error) for found in Unsaved.take_from(each)):
-        if found.shown not in rescued:
+    for each in _chain(error):
+        if (found := Unsaved.take_from(each)) and found.shown not in rescued:
             rescued.add(found.shown)
-            with suppress(Exception):  # the program's own error is the one that counts
-                _rescue(found)
+            rescue(found, _settings(), even_if_small=False)
+
+
+def rescue(unsaved: Unsaved, settings: Settings, *, even_if_small: bool = True) -> None:
+    with suppress(Exception):  # the program's own error is the one that counts
+        prepared, name = _prepare(unsaved)
+        has_several = len(list(islice(walking.tensors_in(unsaved.state), 2))) > 1
+        if even_if_small or has_several or prepared.plan.nbytes >= CHECKPOINT_FROM_BYTES:
+            _write(unsaved, prepared, name, settings)
 
 
 def _at_exit(failure: exits.Exit | None) -> None:
@@ -63,15 +71,11 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
             waiting += [each.__context__, each.__cause__]
 
 
-def _rescue(unsaved: Unsaved) -> None:
-    prepared, name = _prepare(unsaved)
+def _write(unsaved: Unsaved, prepared: Prepared, name: str, settings: Settings) -> None:
     nbytes = prepared.plan.nbytes
-    has_several = len(list(islice(walking.tensors_in(unsaved.state), 2))) > 1
-    if nbytes < CHECKPOINT_FROM_BYTES and not has_several:
-        return
-    for folder in _folders(unsaved, nbytes):
+    for folder in _folders(unsaved, nbytes, settings):
         with suppress(OSError):
-            path = rescue.new_path(folder, name)
+            path = new_path(folder, name)
             writer.write_file(prepared.payload, targets.resolve_path(path), writer.Policy())
             said = f"The state of {unsaved.shown} is rescued: it is in {path}."
             events.error("rescued", "\n".join([said, *prepared.plan.warnings[:3]]))
@@ -96,8 +100,7 @@ def _prepare(unsaved: Unsaved) -> tuple[Prepared, str]:
     return planning.prepare(unsaved.state, "drop", unsaved.shown), name
 
 
-def _folders(unsaved: Unsaved, nbytes: int) -> Iterator[str]:
-    settings = _settings()
+def _folders(unsaved: Unsaved, nbytes: int, settings: Settings) -> Iterator[str]:
     if settings.rescue_dir is not None:
         yield settings.rescue_dir
     beside = os.path.dirname(os.path.abspath(unsaved.shown))
